@@ -7,10 +7,13 @@ import sys
 import typer
 
 from ..data_prep.errors import UserError
+from .adapt import adapt
 from .compare import compare
 from .episode import episode
 from .evaluate import evaluate
+from .export import export
 from .listings import methods, recipes
+from .predict import predict
 from .prepare import prepare
 from .run import run
 from .submit import submit
@@ -18,14 +21,16 @@ from .sweep import sweep
 from .ui import ui
 
 app = typer.Typer(
-    help="Few-shot image classification: prepare, meta-train, evaluate and record.",
+    help="Few-shot image classification: classify from a few images, or train and compare methods.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, prepare, evaluate, compare, episode, sweep, methods, recipes, ui):
+_CLASSIFYING = (predict, adapt, export)
+_RESEARCH = (run, prepare, evaluate, compare, episode, sweep, methods, recipes, ui)
+for command in (*_CLASSIFYING, *_RESEARCH):
     app.command()(command)
 app.add_typer(submit, name="submit")
 

@@ -46,6 +46,7 @@ def prepare(
         )
         return
     parts = ", ".join(f"{count} {part}" for part, count in manifest.split.sizes().items())
+    unit = "numbers" if manifest.columns else "px"
     notes = [("table", summary) for summary in manifest.tables]
     notes += [("skipped", f"{entry.path!r}: {entry.reason}") for entry in manifest.skipped]
     notes += [("leaked", f"{path!r}: a later part of the split holds it too") for path in leaked]
@@ -54,7 +55,7 @@ def prepare(
     print_rows(
         [
             ("store", str(prepared.folder)),
-            ("images", f"{len(prepared)} of {manifest.origin.size} px"),
+            ("images", f"{len(prepared)} of {manifest.origin.size} {unit}"),
             ("classes", f"{len(manifest.classes)}: {parts} (split: {manifest.split.name})"),
             *([("groups", str(groups))] if groups else []),
             *notes,

@@ -74,7 +74,7 @@ def _items(dataset: Dataset, size: int) -> Iterator[tuple[str, np.ndarray]]:
         item = dataset[index]
         try:
             image, label = item[:2]
-            yield _name(label, names), fitted(_as_image(image), size)
+            yield _name(label, names), fitted(as_image(image), size)
         except (TypeError, ValueError, IndexError, RuntimeError) as error:
             raise UserError(
                 f"Item {index} of the dataset cannot be used: {error}. Each must be (image, "
@@ -91,7 +91,7 @@ def _name(label: Any, names: Sequence[Any] | None) -> str:
     return str(number if names is None else names[number])
 
 
-def _as_image(image: Any) -> Image.Image:
+def as_image(image: Any) -> Image.Image:
     if isinstance(image, Image.Image):
         return image
     pixels = np.asarray(image)

@@ -31,8 +31,8 @@ def some(names: Iterable[str], limit: int = 5) -> str:
 
 def check_version(what: object, found: object, supported: int) -> None:
     """Refuse stored data in a format that this release does not know."""
-    if found != supported:
+    if found not in range(1, supported + 1):
         raise UserError(
-            f"{what} has format version {found}, and this metashot reads version {supported}. "
+            f"{what} has format version {found}, and this metashot reads up to {supported}. "
             "Upgrade metashot."
         )

@@ -2,21 +2,20 @@
 
 import posixpath
 import unicodedata
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from .errors import UserError
 from .split_files import PART_NAMES
 from .splits import published
-from .tables import read_table
+from .tables import first_of, read_table
 
-_PATHS = [
+PATHS = [
     "path",
     *(f"{a}{b}" for a in ("file", "image", "img") for b in ("path", "name", "file", "")),
     *("imageid", "imgid", "imageindex"),
 ]
-_LABELS = ("label", "class", "classname", "category", "dx", "findinglabels")
-_GROUPS = [
+LABELS = ("label", "class", "classname", "category", "dx", "findinglabels")
+GROUPS = [
     f"{kind}{ending}"
     for kind in ("group", "patient", "subject", "case", "video", "lesion")  # Wider ones first.
     for ending in ("id", "name", "")
@@ -47,8 +46,8 @@ def read_listing(content: bytes, name: str) -> Listing:
     # Kaggle's sample_submission.csv gives every test image a made-up label.
     if "submission" in name.casefold() or not (table := read_table(content, name, _is_header)):
         return Listing(name, [], f"{name}: not used")
-    path, label = (_first(names, table.columns) for names in (_PATHS, _LABELS))
-    groups = [column for column in _GROUPS if column in table.columns]
+    path, label = (first_of(names, table.columns) for names in (PATHS, LABELS))
+    groups = [column for column in GROUPS if column in table.columns]
     one_hot, findings = _one_hot(table.columns), published()["chestx"]["test"].split()
     stem = posixpath.splitext(posixpath.basename(name))[0]
 
@@ -62,26 +61,25 @@ def read_listing(content: bytes, name: str) -> Listing:
         ones = [name for name in one_hot if row[name.lower()].startswith("1")]
         return (ones[0] if len(ones) == 1 else "") if one_hot else None
 
-    def group_of(row: dict[str, str]) -> str:
-        known = (column for column in groups if row[column].casefold() not in _NO_GROUP)
-        return next(
-            (f"{column.removesuffix('id')} {row[column].removesuffix('.0')}" for column in known),
-            "",
-        )
-
     entries, unknown = [], None
     for where, row in table.rows:
         part = PART_NAMES.get(row.get("split", stem).casefold(), "")
         if row.get("split") and not part:
             unknown = unknown or f"{where}: the split '{row['split']}' is not train, val or test."
         entries.append(
-            Entry(where, row[path].replace("\\", "/"), label_of(row), group_of(row), part)
+            Entry(where, row[path].replace("\\", "/"), label_of(row), group_in(row, groups), part)
         )
     if unknown and any(entry.part for entry in entries):
         raise UserError(f"{unknown} Correct it, or rename the column.")
     read = [f"labels in '{label}'"] * bool(label) + ["ISIC's labels"] * bool(one_hot and not label)
     read += [f"groups in '{column}'" for column in groups]
     return Listing(name, entries, f"{name}: {len(entries)} rows, {', '.join(read)}")
+
+
+def group_in(row: dict[str, str], columns: list[str] = GROUPS) -> str:
+    """That of the first of `columns` that has a value."""
+    known = (column for column in columns if row.get(column, "").casefold() not in _NO_GROUP)
+    return next((f"{c.removesuffix('id')} {row[c].removesuffix('.0')}" for c in known), "")
 
 
 def required_listing(content: bytes, name: str) -> Listing:
@@ -94,10 +92,6 @@ def required_listing(content: bytes, name: str) -> Listing:
     return found
 
 
-def _first(choices: Iterable[str], columns: list[str]) -> str:
-    return next((choice for choice in choices if choice in columns), "")
-
-
 def _one_hot(columns: list[str]) -> list[str]:
     """ISIC 2018 has a column for each class."""
     classes = published()["isic"]["test"].split()
@@ -105,5 +99,5 @@ def _one_hot(columns: list[str]) -> list[str]:
 
 
 def _is_header(columns: list[str]) -> bool:
-    says = _first((*_LABELS, *_GROUPS), columns) or _one_hot(columns)
-    return bool(_first(_PATHS, columns) and says)
+    says = first_of((*LABELS, *GROUPS), columns) or _one_hot(columns)
+    return bool(first_of(PATHS, columns) and says)

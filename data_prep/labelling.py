@@ -12,12 +12,11 @@ from .layout import Layout, find_layout, holds_no_class, loosely
 from .matching import Matcher
 from .sources import SourceFile
 from .store import Skipped
-from .tables import looks_like_table
+from .tables import check_table_size, looks_like_table
 
 RULES = 1
 """Raise it when a source would be labelled otherwise, so that its store is rebuilt."""
 NOT_FOUND = "not found"
-_MOST_TABLE_BYTES = 2**28
 Rows = list[tuple[str, Entry]]
 """Each with the name of its image."""
 
@@ -38,8 +37,8 @@ def label(files: list[SourceFile], by_table: bool = False) -> Labelling:
     images = [file for file in files if not looks_like_table(file.name)]
     listings = [_listing(file) for file in sorted(files) if looks_like_table(file.name)]
     matcher, folders = Matcher(images), find_layout(image.name for image in images)
-    flat = by_table or holds_no_class(set(folders.class_of.values()))
-    rows: Rows = []
+    rows: Rows = [(i.name, Entry(i.name, i.name, i.label, "", i.part)) for i in images if i.label]
+    flat = by_table or bool(rows) or holds_no_class(set(folders.class_of.values()))
     skipped = []
     for listing in listings:
         matched = [(matcher.names(listing.name, entry), entry) for entry in listing.entries]
@@ -57,7 +56,7 @@ def label(files: list[SourceFile], by_table: bool = False) -> Labelling:
     labelled = [(name, entry) for name, entry in rows if entry.label]
     reason = "not in a class folder, or a second rendering of one"
     if by_table or (labelled and (flat or _tables_decide(labelled, folders))):
-        layout, reason = _from_tables(labelled), "no table gives it a class"
+        layout, reason = by_rows(labelled), "no table gives it a class"
     elif flat and (named := _from_imagenet_names(images)):
         layout = Layout(named, {})
     else:
@@ -70,8 +69,7 @@ def label(files: list[SourceFile], by_table: bool = False) -> Labelling:
 
 
 def _listing(table: SourceFile) -> Listing:
-    if table.length > _MOST_TABLE_BYTES:
-        raise UserError(f"The table {table.name} is over 256 MiB. Move it out of the source.")
+    check_table_size(table.name, table.length)
     return read_listing(table.read(), table.name)
 
 
@@ -110,7 +108,7 @@ def _agreed(claims: Iterable[tuple[str, str, str]]) -> dict[str, str]:
     return found
 
 
-def _from_tables(labelled: Rows) -> Layout:
+def by_rows(labelled: Rows) -> Layout:
     spellings: dict[str, str] = {}
     for spelt, where in {str(entry.label): entry.where for _, entry in labelled}.items():
         if (first := spellings.setdefault(loosely(spelt), spelt)) != spelt:

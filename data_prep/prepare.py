@@ -13,11 +13,12 @@ from .downloads import BENCHMARKS, fetch
 from .errors import UserError, some
 from .files import Place, home, locked, place, scratch, staged_folder
 from .images import RESIZE
-from .labelling import NOT_FOUND, RULES, label
-from .progress import Report, silent
+from .labelling import RULES
+from .progress import Report, note, silent
+from .reading import UNLABELLED, labelled_images
 from .schema import fingerprint
 from .several import Source, join
-from .sources import is_table, list_files, signature
+from .sources import signature
 from .splits import check_split, default_split, published, resolve_split
 from .store import (
     HASH_BYTES,
@@ -31,9 +32,11 @@ from .store import (
     content_fingerprint,
     is_store,
 )
+from .vectors import read_vectors, write_vectors
 
 DEFAULT_SIZE = 84
 _GLYPH_SIZE = 28
+_MOST_NAMED = 5
 
 
 def prepare(
@@ -54,7 +57,7 @@ def prepare(
         check_split(split, overlap=False)
     path = None
     if isinstance(source, str | Place):
-        path, split = _locate(source, split)
+        path, split = locate(source, split)
         if is_store(path):
             raise UserError(f"{path} is a store already. Use it as it is: data.source={path}")
     target, size = place(store), size or _usual_size(path and source, split)
@@ -77,24 +80,37 @@ def open_source(
     source: str | Path | None, size: int | None, split: str | None, report: Report = silent
 ) -> Source:
     """The store for any source, prepared under METASHOT_HOME if need be, and its class split."""
-    path, split = _locate(source, split)
+    path, split = locate(source, split)
     if is_store(path):
         store = Store(path)
-        if store.manifest.kind != "pixels":
+        if store.manifest.kind == "features":
             raise UserError(f"{path} holds cached features. Give the images that they came from.")
-        if size not in (None, store.manifest.origin.size):
+        if store.manifest.kind == "pixels" and size not in (None, store.manifest.origin.size):
             raise UserError(
                 f"The store {path} holds {store.manifest.origin.size} px images, and {size} px "
                 f"are needed. Prepare the source again with --size {size}."
             )
     else:
         size = size or _usual_size(source, split)
-        target = home() / "stores" / f"{path.name[:40]}-{size}px-{fingerprint(str(path))[:8]}"
-        with locked(target):
+        with locked(target := _own_folder(path, size)):
             store = _current_store(path, target, size, split, report)
+    if skipped := store.manifest.skipped:
+        more = f", and {len(skipped) - _MOST_NAMED} more that `metashot prepare` lists"
+        named = "; ".join(f"{entry.path!r} ({entry.reason})" for entry in skipped[:_MOST_NAMED])
+        report(note(f"Skipped {named}{more * (len(skipped) > _MOST_NAMED)}."))
     if not split:
         return Source(store, store.manifest.split)
     return Source(store, resolve_split(split, store.manifest.classes, store.class_sizes()))
+
+
+def open_unlabelled(source: str, size: int, report: Report = silent) -> Store:
+    """All of a source's images, whatever folders they are in."""
+    path, _ = locate(source, None)
+    if is_store(path):
+        return open_source(str(path), size, None).store
+    target = _own_folder(path, size, UNLABELLED)
+    with locked(target):
+        return _current_store(path, target, size, UNLABELLED, report)
 
 
 def open_sources(
@@ -102,12 +118,16 @@ def open_sources(
 ) -> Source:
     """Each source with its split, all at `size` or else at the first one's, and read as one."""
     for source, split in pairs:
-        _locate(source, split)  # A mistake in the last costs no decoding of the first.
+        locate(source, split)  # A mistake in the last costs no decoding of the first.
     opened: list[Source] = []
     for source, split in pairs:
         opened.append(open_source(source, size, split, report))
         size = opened[0].store.manifest.origin.size
     return join(opened)
+
+
+def _own_folder(source: Place, size: int, *kind: str) -> Place:
+    return home() / "stores" / f"{source.name[:40]}-{size}px-{fingerprint(str(source), *kind)[:8]}"
 
 
 def _usual_size(*names: object) -> int:
@@ -116,7 +136,7 @@ def _usual_size(*names: object) -> int:
     return next((sizes[name] for name in map(str, names) if name in sizes), DEFAULT_SIZE)
 
 
-def _locate(source: str | Place | None, split: str | None) -> tuple[Place, str | None]:
+def locate(source: str | Place | None, split: str | None) -> tuple[Place, str | None]:
     """The source on disk, downloaded if it names a benchmark, and the split that it implies."""
     if split is not None:
         check_split(split)
@@ -140,12 +160,17 @@ def _locate(source: str | Place | None, split: str | None) -> tuple[Place, str |
 def _current_store(
     source: Place, target: Place, size: int, split: str | None, report: Report
 ) -> Store:
-    stamp = fingerprint(signature(source), RULES)
-    origin = Origin(source=str(source), signature=stamp, size=size, resize=RESIZE)
+    vectors = read_vectors(source)
+    stamp = fingerprint(signature(source, alone=bool(vectors)), RULES)
+    size, resize = (len(vectors.columns), "") if vectors else (size, RESIZE)
+    origin = Origin(source=str(source), signature=stamp, size=size, resize=resize)
     if (store := _earlier_store(target, origin)) and store.manifest.origin == origin:
         return store
     with staged_folder(target) as staging, scratch() as spare, ray_scope():
-        _build(source, staging, spare / "spool", origin, split, report)
+        if vectors:
+            write_vectors(vectors, staging, origin)
+        else:
+            _build(source, staging, spare / "spool", origin, split, report)
     return Store(target)
 
 
@@ -183,23 +208,9 @@ def _earlier_store(target: Place, origin: Origin) -> Store | None:
 def _build(
     source: Place, folder: Place, spool: Path, origin: Origin, split: str | None, report: Report
 ) -> None:
-    found = list_files(source, spool, report)
-    layout = label(found, by_table=is_table(source))
-    images = [image for image in found if image.name in layout.class_of]
-    if not images and layout.skipped and layout.skipped[0].reason.startswith(NOT_FOUND):
-        raise UserError(
-            f"No image in the tables of {source} is there. {layout.skipped[0].path}: "
-            f"{layout.skipped[0].reason}. Write paths from the table's folder."
-        )
-    if not images:
-        raise UserError(
-            f"{source} has no images in class folders. Put each class's images in a folder "
-            "named after it, and give the folder above those; or add a CSV table with the columns "
-            "'path' and 'label'. Pickled arrays are not read, because opening one can run code."
-        )
-    images.sort(key=lambda image: (layout.class_of[image.name], image.name))
+    images, layout = labelled_images(source, spool, report, split != UNLABELLED)
     classes = sorted(set(layout.class_of.values()))
-    if split:
+    if split and split != UNLABELLED:
         resolve_split(split, classes)  # A split that does not fit is refused before decoding.
     number = {name: position for position, name in enumerate(classes)}
     labels = [(number[layout.class_of[i.name]], layout.group_of.get(i.name, "")) for i in images]

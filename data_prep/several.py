@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .errors import UserError
 from .schema import fingerprint
 from .splits import PARTS, Split, benchmark_of
 from .store import Store
@@ -38,6 +39,8 @@ class Joined(Store):
         parts = {part: named([getattr(s.split, part) for s in sources]) for part in PARTS}
         split = Split.model_validate({"name": " + ".join(s.split.name for s in sources), **parts})
         manifests = [store.manifest for store in stores]
+        if any(manifest.columns != manifests[0].columns for manifest in manifests):
+            raise UserError("Sources must all be images, or all be tables with the same columns.")
         joined = {
             "fingerprint": fingerprint(*(manifest.fingerprint for manifest in manifests)),
             "shape": max(manifest.shape for manifest in manifests),

@@ -14,8 +14,8 @@ from pydantic import ConfigDict
 from .cluster import this_node
 from .errors import UserError
 from .files import Place
-from .images import MAX_FILE_BYTES, decode
 from .progress import Event, Report
+from .reading import pixels_of
 from .s3 import S3Path
 from .schema import Schema
 from .sources import SourceFile
@@ -93,23 +93,12 @@ def _placement(all_on_s3: bool) -> tuple[int, dict[str, Any]]:
     return cores, {"num_cpus": 0, "label_selector": this_node()}
 
 
-def _pixels(image: SourceFile, size: int) -> np.ndarray | Skipped:
-    try:
-        if image.length > MAX_FILE_BYTES:
-            raise ValueError(f"larger than {MAX_FILE_BYTES // 2**20} MiB")
-        return decode(image.read(), size)
-    except UserError:
-        raise  # An outage is no fault of the image.
-    except Exception as error:  # Pillow's decoders fail in many types.
-        return Skipped(path=image.name, reason=str(error) or type(error).__name__)
-
-
 def _write(
     images: list[SourceFile], labels: list[Label], size: int, folder: Place, number: int
 ) -> Shard:
     with ThreadPoolExecutor(_S3_READERS) as readers:
         each = readers.map if images[0].on_s3 else map
-        results = list(each(_pixels, images, [size] * len(images)))
+        results = list(each(pixels_of, images, [size] * len(images)))
     skipped = [result for result in results if isinstance(result, Skipped)]
     decoded = {i: result for i, result in enumerate(results) if isinstance(result, np.ndarray)}
     if not decoded:

@@ -10,12 +10,15 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
 
 from .errors import UserError
 from .files import Place, on_disk
 from .images import MAX_FILE_BYTES, looks_like_image
 from .label_tables import required_listing
+from .parquet import image_rows, looks_like_parquet
 from .progress import Event, Report
 from .s3 import S3Path
 from .schema import fingerprint
@@ -23,7 +26,8 @@ from .tables import looks_like_table
 
 MAX_EXPANSION = 200
 """Image archives barely compress; one that grows by more than this, past 1 GiB, is refused."""
-
+_ALWAYS_ALLOWED = 2**30
+_ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz")
 _DAMAGE = (
     *(tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, lzma.LZMAError, zlib.error),
     *(EOFError, RuntimeError),  # zipfile raises the second for a password.
@@ -38,6 +42,14 @@ class SourceFile(NamedTuple):
     file: str
     offset: int
     length: int
+    label: str = ""
+    """This and the next are those of a Parquet file's row."""
+    part: str = ""
+
+    @classmethod
+    def of(cls, file: Place, name: str) -> "SourceFile":
+        length = file.stat().st_size if isinstance(file, Path) else file.files()[""][0]
+        return cls(name, str(file), 0, length)
 
     @property
     def on_s3(self) -> bool:
@@ -50,48 +62,89 @@ class SourceFile(NamedTuple):
             file.seek(self.offset)
             return file.read(self.length)
 
+    def buffer(self) -> Any:
+        """The same bytes, which stay on disk if they are there."""
+        if self.on_s3 or not self.length:
+            return self.read()
+        with pa.memory_map(self.file) as mapped:
+            return mapped.read_buffer().slice(self.offset, self.length)
+
 
 def is_table(source: Place) -> bool:
     return looks_like_table(source.name) and source.is_file()
 
 
-def signature(source: Place) -> str:
-    """A hash that changes when an image or a table is added, removed, renamed or rewritten."""
+def signature(source: Place, alone: bool = False) -> str:
+    """A hash that changes when an image or a table is added, removed, renamed or rewritten.
+
+    With `alone`, a table names no images.
+    """
     if isinstance(source, S3Path):
-        return fingerprint(_objects(source)[1])
-    found = (
-        _on_disk(source) if source.is_dir() or is_table(source) else [(source.name, str(source))]
-    )
+        return fingerprint(source.files() if alone else _objects(source)[1])
+    lists = source.is_dir() or (is_table(source) and not alone)
+    found = _on_disk(source) if lists else [(source.name, str(source))]
     # The change time gives away a rewrite that restored the modification time.
     stats = ((name, _stat(file)) for name, file in found)
     return fingerprint(sorted((n, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats))
+
+
+def is_source(file: Place) -> bool:
+    """Whether it may hold many images, and is not meant to be one."""
+    return file.is_dir() or file.name.lower().endswith(_ARCHIVES) or _is_data(file.name)
 
 
 def list_files(source: Place, spool: Path, report: Report) -> list[SourceFile]:
     """Find the images and the tables in `source`.
 
     A compressed tar can only be read in order, so an archive's images are copied end to end into
-    the one file `spool`, where workers can seek. No member's name is ever used as a path.
+    the one file `spool`, where workers can seek. No member's name is ever used as a path. The
+    images of a Parquet file are copied there too.
     """
+    with spool.open("wb") as out:
+        found = _files(source, out, report)
+        tables = [file for file in found if looks_like_parquet(file.name)]
+        found = [file for file in found if not looks_like_parquet(file.name)]
+        out.flush()
+        limit = out.tell() + _limit(sum(table.length for table in tables))
+        for table in sorted(tables):
+            for name, content, label, part in image_rows(table.buffer(), table.name):
+                _check_expansion(source, out.tell() + len(content), limit)
+                found.append(SourceFile(name, out.name, out.tell(), len(content), label, part))
+                out.write(content)
+    return found
+
+
+def _limit(size: int) -> int:
+    return max(_ALWAYS_ALLOWED, MAX_EXPANSION * size)
+
+
+def _check_expansion(source: Place, size: int, limit: int) -> None:
+    if size > limit:
+        raise UserError(
+            f"{source} expands to over {MAX_EXPANSION} times its size. "
+            "If that is expected, unpack it and give the folder."
+        )
+
+
+def _files(source: Place, out: IO[bytes], report: Report) -> list[SourceFile]:
     if source.is_dir() or is_table(source):
         if isinstance(source, Path):
             return [SourceFile(n, file, 0, _stat(file).st_size) for n, file in _on_disk(source)]
         folder, objects = _objects(source)
         listed = ((_wanted_name(key), key, size) for key, (size, _) in objects.items())
         return [SourceFile(name, str(folder / key), 0, size) for name, key, size in listed if name]
-    images = []
+    if looks_like_parquet(source.name):
+        return [SourceFile.of(source, source.name)]
+    images, expanded = [], 0
     try:
-        with on_disk(source) as copy, copy.open("rb") as archive, spool.open("wb") as out:
+        with on_disk(source) as copy, copy.open("rb") as archive:
             size = copy.stat().st_size
             for name, length, member in _members(archive):
-                images.append(SourceFile(name, str(spool), out.tell(), length))
-                if length > MAX_FILE_BYTES:
+                images.append(SourceFile(name, out.name, out.tell(), length))
+                # One that is passed over counts too, since a tar must still inflate it.
+                _check_expansion(source, expanded := expanded + length, _limit(size))
+                if length > MAX_FILE_BYTES and not looks_like_parquet(name):
                     continue  # The decoder lists it as skipped.
-                if out.tell() + length > max(2**30, MAX_EXPANSION * size):
-                    raise UserError(
-                        f"{source} expands to over {MAX_EXPANSION} times its size. "
-                        "If that is expected, unpack it and give the folder."
-                    )
                 shutil.copyfileobj(member, out)
                 if len(images) % 1000 == 0:
                     report(Event("read archive", min(archive.tell(), size - 1), size))
@@ -130,8 +183,12 @@ def _objects(source: S3Path) -> tuple[S3Path, dict[str, tuple[int, str]]]:
     return folder, {key: objects[key] for key in (source.name, *keys)}
 
 
+def _is_data(name: str) -> bool:
+    return looks_like_table(name) or looks_like_parquet(name)
+
+
 def _wanted(name: str) -> bool:
-    return looks_like_image(name) or looks_like_table(name)
+    return looks_like_image(name) or _is_data(name)
 
 
 def _hidden(part: str) -> bool:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from .errors import UserError
-from .tables import read_table
+from .tables import read_table_file
 
 PART_NAMES = {
     **dict.fromkeys(["train", "training", "base"], "train"),
@@ -16,7 +16,7 @@ PART_NAMES = {
 
 def read_split_file(file: Path, overlap: bool = False) -> dict[str, set[str]]:
     """Each listed class's parts, of train, val and test. Only with `overlap` may it have two."""
-    table = read_table(file.read_bytes(), str(file), {"class", "split"}.issubset)
+    table = read_table_file(file, {"class", "split"}.issubset)
     if not table:
         raise UserError(
             f"{file} has no header row with the columns 'class' and 'split'. "

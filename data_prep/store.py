@@ -18,7 +18,7 @@ from .schema import Schema, fingerprint
 from .shard_cache import cached_shards, checksum
 from .splits import PARTS, Split
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 SHARDS = f"shard-{'[0-9]' * 5}*-{'[0-9a-f]' * 32}.arrow"
 HASH_BYTES = 16
@@ -46,10 +46,13 @@ class Manifest(Schema):
     """Everything about a store but its rows."""
 
     format_version: int = FORMAT_VERSION
-    kind: Literal["pixels", "features"]
+    kind: Literal["pixels", "features", "vectors"]
+    """Images, a backbone's cached features, or a user's ready feature vectors."""
     fingerprint: str
     shape: tuple[int, ...]
     """Of one row: (height, width, channel) for pixels, (rotation, feature) for features."""
+    columns: list[str] = []
+    """The names of a vector's numbers."""
     shards: list[str]
     classes: list[str]
     split: Split

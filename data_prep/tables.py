@@ -3,24 +3,44 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 from .errors import UserError
 
 _MOST_ROWS_ABOVE_HEADER = 100
+_MOST_BYTES = 2**28
+Row = tuple[str, dict[str, str]]
+"""Its file and line, and its cells by column."""
 
 
 class Table(NamedTuple):
+    name: str
     columns: list[str]
     """Their letters and digits alone, in lower case."""
-    rows: Iterator[tuple[str, dict[str, str]]]
-    """Each filled row's file and line, and its cells by column."""
+    rows: Iterator[Row]
+    """Those that are filled."""
 
 
 def looks_like_table(name: str) -> bool:
     return name.lower().endswith((".csv", ".tsv"))
+
+
+def first_of(choices: Iterable[str], columns: list[str]) -> str:
+    return next((choice for choice in choices if choice in columns), "")
+
+
+def check_table_size(name: object, length: int) -> None:
+    if length > _MOST_BYTES:
+        raise UserError(f"The table {name} is over 256 MiB. Give a smaller one, or Parquet.")
+
+
+def read_table_file(file: Path, is_header: Callable[[list[str]], object]) -> Table | None:
+    check_table_size(file, file.stat().st_size)
+    return read_table(file.read_bytes(), str(file), is_header)
 
 
 def read_table(content: bytes, name: str, is_header: Callable[[list[str]], object]) -> Table | None:
@@ -29,7 +49,7 @@ def read_table(content: bytes, name: str, is_header: Callable[[list[str]], objec
     for separator in ",;\t|":
         lines = io.StringIO(text, newline="")
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        above = (list(map(_column, cells)) for cells in islice(reader, _MOST_ROWS_ABOVE_HEADER))
+        above = (list(map(column_key, cells)) for cells in islice(reader, _MOST_ROWS_ABOVE_HEADER))
         try:
             columns = next(filter(is_header, above), None)
         except csv.Error:
@@ -38,15 +58,15 @@ def read_table(content: bytes, name: str, is_header: Callable[[list[str]], objec
             continue
         if "\ufffd" in text:
             raise UserError(f"{name} is not a UTF-8 table. Save it as CSV UTF-8.")
-        for twice in (c for n, c in enumerate(columns) if c and c in columns[:n]):
+        for twice in (column for column, count in Counter(columns).items() if column and count > 1):
             raise UserError(f"{name} has two columns named '{twice}'. Rename one.")
-        return Table(columns, _rows(lines, separator, name, reader.line_num, columns))
+        return Table(name, columns, _rows(lines, separator, name, reader.line_num, columns))
     return None
 
 
 def _rows(
     lines: Iterator[str], separator: str, name: str, above: int, columns: list[str]
-) -> Iterator[tuple[str, dict[str, str]]]:
+) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     blank, where = dict.fromkeys(columns, ""), f"{name}, line {above + 1}"
     try:
@@ -62,5 +82,5 @@ def _rows(
         raise UserError(f"{where}: {error}. Check the quotes.") from None
 
 
-def _column(cell: str) -> str:
+def column_key(cell: str) -> str:
     return re.sub(r"[\W_]+", "", cell.casefold())

@@ -1,5 +1,6 @@
-"""Put users' names on a terminal."""
+"""Put users' names on a terminal or in a spreadsheet."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
@@ -8,6 +9,11 @@ from rich.cells import cell_len
 def printable(text: str) -> str:
     """With line breaks and a terminal's control codes spelt out."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def no_formula(cell: object) -> object:
+    """So that a spreadsheet shows it as text."""
+    return re.sub(r"^(?=\s*[=+\-@])", "'", printable(cell)) if isinstance(cell, str) else cell
 
 
 def aligned(rows: Iterable[Sequence[str]]) -> str:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,19 @@ from torch import Tensor, nn
 
 from ..tasks.episodes import PADDING, Episodes, Support
 from .backbones.backbone import Backbone, Preprocessing
+from .backbones.readout import Readout
 from .method import Method, accuracy
+from .parts.augmenter import AugmenterSettings
+from .parts.base import Base
+from .parts.composition import Composed, compose
+from .parts.transforms import FeatureSettings
 from .randomness import seeded
 
 Build = Callable[[int], Method]
 """A seed -> the method, freshly initialised."""
 _WAYS, _SHOTS, _QUERIES, _SIDE = 3, 2, 4, 6
 _EASY = 0.8
-_TRAINING_CLASSES = 300
+_TRAINING_CLASSES, _EXAMPLES = 300, 4
 _CPU = torch.device("cpu")
 
 
@@ -29,17 +35,30 @@ class BrokenPromise(AssertionError):
 
 
 def check_method(method: type[Method], **settings: Any) -> None:
-    """Raise `BrokenPromise` unless `method`, with these settings, passes every check."""
+    """Raise `BrokenPromise` unless `method`, with these settings, passes every check.
+
+    `features` and `augmenter` may be dictionaries of those sections' keys, to check a composition.
+    """
     for check in CHECKS:
         run_check(check, method, **settings)
 
 
 def run_check(check: Callable[[Build], bool], method: type[Method], **settings: Any) -> None:
+    features = FeatureSettings(**{"examples": _EXAMPLES} | settings.pop("features", {}))
+    augmenter = AugmenterSettings(**settings.pop("augmenter", {}))
+
     def build(seed: int) -> Method:
         with seeded(seed, _CPU):
-            built = method(_backbone(), method.Settings(**{"name": "x", **settings}), _WAYS)
-            built.expect_classes(_TRAINING_CLASSES)
-        return built.double()
+            backbone = _backbone()
+            if features.layers or features.views > 1:
+                backbone = Readout([backbone], features.layers, features.views, features.augment)
+            built = method(backbone, method.Settings(**{"name": "x", **settings}), _WAYS)
+            built = compose(
+                built, features, augmenter, _TRAINING_CLASSES, backbone.core.width
+            ).double()
+            if isinstance(built, Composed) and built.needs_fitting:
+                built.fit(_base(backbone.freeze()), seed)
+        return built
 
     if not check(build):
         raise BrokenPromise(f"{method.__name__} breaks a promise. {check.__doc__}")
@@ -132,6 +151,18 @@ class _Network(nn.Sequential):
     def forward_features(self, images: Tensor) -> Tensor:
         return self(images).view(len(images), -1, 3, 3)
 
+    def forward_intermediates(self, images: Tensor, norm: bool) -> tuple[Tensor, list[Tensor]]:
+        return self(images), [images.flatten(1)[..., None, None]]
+
+    def forward_head(self, features: Tensor) -> Tensor:
+        return features
+
+    token_width = 72
+
+    def prompted(self, tokens: Tensor, context: Tensor) -> Tensor:
+        """In place of CLIP's text tower."""
+        return tokens + context.mean(0)
+
 
 def _backbone() -> Backbone:
     """Small, but with the layers that cause leaks: batch normalisation and dropout."""
@@ -145,9 +176,7 @@ def _backbone() -> Backbone:
 def _episodes(seed: int, count: int = 3, signal: float = 0.2) -> Episodes:
     """Each class is a random pattern, and each image is that pattern mixed with noise."""
     generator = torch.Generator().manual_seed(seed)
-    # Seed 0 is for testing, and has classes of its own.
-    shape = (_TRAINING_CLASSES, 1, _SIDE, _SIDE)
-    bank = torch.rand(shape, generator=torch.Generator().manual_seed(min(seed, 1))).round().double()
+    bank, meanings = _classes(training=seed > 0)
     classes = torch.randperm(len(bank), generator=generator)[: count * _WAYS].view(count, _WAYS)
     patterns = bank[classes]
 
@@ -158,7 +187,28 @@ def _episodes(seed: int, count: int = 3, signal: float = 0.2) -> Episodes:
 
     seeds = tuple(range(seed * count, (seed + 1) * count))
     support, query = draw(_SHOTS), draw(_QUERIES)
-    return Episodes(Support(*support, _WAYS, seeds, True, draw(_SHOTS)[0], classes), *query)
+    about = draw(_SHOTS)[0], classes, meanings[classes]
+    return Episodes(Support(*support, _WAYS, seeds, True, *about), *query)
+
+
+@cache
+@torch.no_grad()
+def _classes(training: bool) -> tuple[Tensor, Tensor]:
+    """Their patterns, and as their semantics what the first backbone makes of those."""
+    shape = (_TRAINING_CLASSES, 1, _SIDE, _SIDE)
+    bank = (
+        torch.rand(shape, generator=torch.Generator().manual_seed(int(training))).round().double()
+    )
+    with seeded(0, _CPU):
+        return bank, _backbone().double().eval()(bank)
+
+
+@torch.no_grad()
+def _base(backbone: Backbone) -> Base:
+    bank, meanings = _classes(training=True)
+    noise = torch.rand(len(bank), _EXAMPLES, *bank.shape[1:], dtype=bank.dtype)
+    features = backbone(noise.lerp(bank[:, None], _EASY).flatten(0, 1))
+    return Base(features.unflatten(0, noise.shape[:2]), meanings)
 
 
 def _queries(tasks: Episodes, which: Tensor) -> Episodes:
@@ -174,10 +224,11 @@ def _warmed(build: Build, steps: int = 2, tasks: int = 3) -> Method:
     """Trained a little, because weights that start at zero can hide a fault."""
     method = build(0).train()
     weights = [weight for weight in method.parameters() if weight.requires_grad]
-    if not weights:
+    if not (weights and method.differentiable):
         return method
     optimizer = torch.optim.Adam(weights, lr=0.003)
     for step in range(steps):
+        method.progress = step / steps
         optimizer.zero_grad()
         method.loss(method.embed(_episodes(1 + step, tasks, _EASY))).loss.mean().backward()
         optimizer.step()

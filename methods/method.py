@@ -58,6 +58,16 @@ class Method(nn.Module):
     """Whether it reads `Support.unlabelled`."""
     fixed_ways: ClassVar[bool] = False
     """Whether it can only classify among as many ways as it was built for."""
+    needs_semantics: ClassVar[bool] = False
+    """Whether it reads `Support.semantics`."""
+    needs_clip: ClassVar[bool] = False
+    reads_tokens: ClassVar[bool] = False
+    """Whether the semantics are to be the tokens of a class's name."""
+    differentiable: ClassVar[bool] = True
+    """Whether training can learn through it."""
+    default_transforms: ClassVar[tuple[str, ...]] = ()
+    """This and the next are what a recipe gets unless it says otherwise."""
+    default_head: ClassVar[str] = "linear"
     training_settings: ClassVar[tuple[str, ...]] = ()
     """The settings that make no difference once it is trained."""
     lessons: ClassVar[tuple[int, int]] = (80, 3)
@@ -90,6 +100,23 @@ class Method(nn.Module):
 
     def expect_classes(self, count: int) -> None:
         """Called once it is built, with the number of training classes. See `Support.classes`."""
+
+    def expect_semantics(self, width: int) -> None:
+        """Called next, if it `needs_semantics`, with the width of a class's vector."""
+
+    @classmethod
+    def uses_names(cls, settings: Any) -> bool:
+        """Whether, with these settings, it needs the semantics of the classes that it tests."""
+        return cls.needs_semantics
+
+    @property
+    def synthetic_examples(self) -> int:
+        """How many it adds to each class's support."""
+        return 0
+
+    def synthesised(self, support: Support) -> tuple[Tensor, Tensor] | None:
+        """To be drawn: the support as the classifier sees it, and [task, way, sample, width]."""
+        return None
 
     @classmethod
     def is_transductive(cls, settings: Any) -> bool:

@@ -41,6 +41,9 @@ class TaskNoise:
             task.normal_(generator=generator)
         return upload(draws, like.device).to(like)
 
+    def uniform(self, like: Tensor) -> Tensor:
+        return torch.special.ndtr(self.normal(like))
+
     def drop(self, values: Tensor, rate: float) -> Tensor:
         """Set this share of `values` to zero. Unlike dropout, it does not scale up the rest."""
         if not rate:

@@ -29,17 +29,26 @@ from .optimisation.meta_sgd import MetaSGD
 from .optimisation.mt_net import MTNet
 from .optimisation.r2d2 import R2D2
 from .optimisation.reptile import Reptile
+from .semantic.clip_heads import CoOp, TipAdapter, ZeroShotCLIP
+from .semantic.modulation import SemanticModulation
+from .semantic.zero_shot import ZeroShotProtoNet
 from .transductive.bd_cspn import BDCSPN
 from .transductive.laplacian_shot import LaplacianShot
 from .transductive.pt_map import PTMAP
 from .transductive.tim import TIM, AlphaTIM
 from .transductive.tpn import TPN, LabelPropagation
+from .transfer.aggregate import Aggregate
+from .transfer.auto import Auto
+from .transfer.heads import RFS, Baseline, BaselinePlus
+from .transfer.neighbours import KNN, MetaBaseline, SimpleShot
+from .transfer.tuning import PMF, Finetune
 
 _BUILT_IN: list[type[Method]] = [
     *(ProtoNet, SemiSupervisedProtoNet, Siamese, Matching, Relation, DeepEMD, FRN, DN4, FEAT),
     *(ShotFree, MAML, FOMAML, MAMLPlus, MetaSGD, ANIL, IMAML, Reptile, MTNet, LSTMLearner, LEO),
     *(R2D2, MANN, MemoryMatching, TPN, LabelPropagation, PTMAP, TIM, AlphaTIM, LaplacianShot),
-    BDCSPN,
+    *(BDCSPN, Baseline, BaselinePlus, SimpleShot, KNN, RFS, MetaBaseline, Finetune, PMF, Aggregate),
+    *(Auto, ZeroShotProtoNet, SemanticModulation, ZeroShotCLIP, TipAdapter, CoOp),
 ]
 METHODS = {method.Settings.model_fields["name"].default: method for method in _BUILT_IN}
 

@@ -1,8 +1,16 @@
 """Batched linear algebra that several methods share."""
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    """Linear layers with a leaky ReLU between them."""
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.LeakyReLU(0.2))]
+    return nn.Sequential(*layers[:-1])
 
 
 def cosines(rows: Tensor, columns: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ class Exam:
 
     def admit(self, card: Card, seen_images: np.ndarray | None = None) -> None:
         """Refuse a model that has seen the test. Without images, it is to train on this split."""
-        seen = [*card.training_classes, *card.validation_classes]
+        seen = card.seen_classes
         for pool, test in {sampler.pool: sampler for sampler in self.samplers}.items():
             if seen_images is None:
                 found = alphabet_leaks(seen, test)

@@ -53,6 +53,13 @@ def feature_fetch(
     elif backbone.frozen:
         store = feature_store(backbone, pool, group, report)
         return Features(lambda items: _from_store(store, items, group.device), wanted)
+    return features_of(backbone, pool, wanted, group, report)
+
+
+def features_of(
+    backbone: Backbone, pool: Pool, wanted: np.ndarray, group: Group, report: Report
+) -> Features:
+    """Of the distinct items `wanted`, in memory."""
     features = _embed(backbone, pool, wanted, group, report, 0, len(wanted))
     position = np.zeros(pool.item_count, np.int64)
     position[wanted] = np.arange(len(wanted))
@@ -85,6 +92,11 @@ def feature_store(backbone: Backbone, pool: Pool, group: Group, report: Report =
     return Store(target)
 
 
+def images_at_once(backbone: Backbone, device: torch.device) -> int:
+    given = backbone.preprocessing
+    return max(8, _PIXELS_AT_ONCE[device.type] // given.input_size ** (1 if given.vectors else 2))
+
+
 def _from_store(store: Store, items: np.ndarray, device: torch.device) -> Tensor:
     turns = store.manifest.shape[0]
     features = store.gather(items // turns)
@@ -104,7 +116,7 @@ def _embed(
     total: int,
 ) -> Tensor:
     """`items` [n] -> [n, width]. The batches are the same however many workers share them."""
-    batch = max(8, _PIXELS_AT_ONCE[group.device.type] // backbone.preprocessing.input_size**2)
+    batch = images_at_once(backbone, group.device)
     features = torch.zeros(len(items), backbone.width, device=group.device)
     stage = f"embed {pool.part}"
     for start in group.share(range(0, len(items), batch)):

@@ -25,4 +25,8 @@ def identity(job: Job) -> dict[str, Any]:
         "the labelled share": job.card.labelled_share,
         "the images' fingerprint": job.store.manifest.fingerprint,
         "the split's fingerprint": fingerprint(job.split.train, job.split.val, job.split.test),
+        "the pre-training head": job.recipe.pretraining_head,
+        "the starting model's fingerprint": job.extras.start and job.extras.start.fingerprint,
+        "the target images' fingerprint": job.target and job.target.pool.fingerprint(),
+        "semantics.fingerprint": fingerprint(*(v.tobytes() for v in job.extras.meanings.values())),
     }

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +14,19 @@ from ..data_prep.files import Place, place, staged_folder, write_file
 from ..data_prep.schema import Schema
 from ..data_prep.splits import Split
 from ..methods.backbones.backbone import Preprocessing
-from ..methods.backbones.factory import BackboneSettings, make_backbone
+from ..methods.backbones.factory import BackboneSettings, make_backbone, other_backbones
+from ..methods.backbones.readout import Readout
 from ..methods.method import Method
+from ..methods.parts.augmenter import AugmenterSettings
+from ..methods.parts.composition import compose
+from ..methods.parts.transforms import FeatureSettings
 from ..methods.randomness import seeded
 from ..methods.registry import AnyMethodSettings, find_method
 from ..tasks.protocol import Protocol
 from .checkpoints import write_tensors
+from .semantics import Semantics
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CARD, WEIGHTS = "model.json", "weights.safetensors"
 NO_IMAGES = np.zeros(0, np.int64)
 _SEEN = "seen_images"
@@ -30,6 +36,13 @@ class Card(Schema):
     format_version: int = FORMAT_VERSION
     name: str
     backbone: BackboneSettings
+    columns: int = 1
+    """The copies of the network, one for each training source."""
+    stitched: bool = False
+    features: FeatureSettings = FeatureSettings()
+    augmenter: AugmenterSettings = AugmenterSettings()
+    semantics: Semantics = Semantics()
+    semantic_width: int = 0
     method: AnyMethodSettings
     preprocessing: Preprocessing
     protocol: Protocol
@@ -49,6 +62,16 @@ class Card(Schema):
     drops_copies: bool = False
     """Whether the recipe said leaks=drop."""
     train_seconds: float = 0
+    earlier_classes: list[str] = []
+    """Those that the model of `backbone.start` had trained or validated on."""
+    history: list[str] = []
+    """What else the weights have learnt from, in words."""
+    temperature: float = 1
+    """It divides the logits, and was fitted on validation classes."""
+
+    @property
+    def seen_classes(self) -> list[str]:
+        return [*self.training_classes, *self.validation_classes, *self.earlier_classes]
 
     @property
     def poolings(self) -> int:
@@ -59,20 +82,35 @@ class Card(Schema):
     def class_count(self) -> int:
         return len(self.training_classes) * (4 if self.rotations else 1)
 
+    def passed_on(self, own: dict[str, Any]) -> dict[str, Any]:
+        """The fields `own` of a model whose backbone starts as this one's."""
+        stages = [f"meta-trained as {self.method.name}"] * self.meta_trained
+        return own | {
+            "columns": self.columns,
+            "stitched": self.stitched,
+            "earlier_classes": sorted(set(self.seen_classes)),
+            "pretrained_here": self.pretrained_here or own["pretrained_here"],
+            "labelled_share": max(self.labelled_share, own["labelled_share"]),
+            "history": [*self.history, *stages, *own["history"]],
+        }
+
     def build(self, seed: int = 0, download: bool = True) -> Method:
-        """The method before any training. `download` fetches a timm model's published weights."""
+        """The method before any training. `download` fetches published weights."""
         pretrained = self.backbone.pretrained and download
-        kind = find_method(self.method.name)
+        kind, features = find_method(self.method.name), self.features
         settings = self.backbone.model_copy(
             update={"pretrained": pretrained, "poolings": self.poolings}
         )
         with seeded(seed, torch.device("cpu")):
-            backbone = make_backbone(settings, self.preprocessing)
+            backbone = make_backbone(settings, self.preprocessing, self.columns, self.stitched)
+            others = other_backbones(settings, self.preprocessing.size, download)
+            if others or features.layers or features.views > 1:
+                members = [backbone, *others]
+                backbone = Readout(members, features.layers, features.views, features.augment)
             if settings.frozen:
                 backbone.freeze()
             method = kind(backbone, self.method, self.protocol.ways)
-            method.expect_classes(self.class_count)
-        return method
+            return compose(method, features, self.augmenter, self.class_count, self.semantic_width)
 
 
 @dataclass(frozen=True)

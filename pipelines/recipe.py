@@ -23,12 +23,18 @@ from ..data_prep.store import LARGEST_SIZE, SMALLEST_SIZE
 from ..methods.backbones.factory import BackboneSettings
 from ..methods.method import Method, MethodSettings
 from ..methods.metric.protonet import ProtoNetSettings
+from ..methods.parts.augmenter import AugmenterSettings
+from ..methods.parts.composition import find_augmenter
+from ..methods.parts.transforms import FeatureSettings
+from ..methods.pretraining.settings import Objective
 from ..methods.registry import AnyMethodSettings, find_method
 from ..tasks.augment import Augment
 from ..tasks.families import keeps_to_alphabets
 from ..tasks.leaks import Policy
 from ..tasks.protocol import Protocol, protocol_named
+from .combinations import check_recipe
 from .group import Device
+from .semantics import Semantics
 from .sweep_settings import Sweep
 
 _MOST_SOURCES = 100
@@ -148,10 +154,20 @@ class Stage(Schema):
         return max(1, round(tasks / self.meta_batch))
 
 
-class Pretrain(Stage):
+class Pretrain(Objective, Stage):
     images: int = Field(64, ge=2)
     """The batch that stands for one task."""
-    label_smoothing: float = Field(0.1, ge=0, lt=1)
+
+    @field_validator("target")
+    @classmethod
+    def _holds_no_secret(cls, target: str | None) -> str | None:
+        place(target or "")
+        return target
+
+    @property
+    def stage_names(self) -> list[str]:
+        later = (f"distil-{number}" for number in range(1, self.distillations + 1))
+        return ["pretrain", *later] if self.steps else []
 
 
 class Train(Stage):
@@ -189,6 +205,9 @@ class Recipe(Schema):
     seed: int = Field(0, ge=0, lt=2**63)
     data: Data = Data()
     backbone: BackboneSettings = BackboneSettings()
+    features: FeatureSettings = FeatureSettings()
+    augmenter: AugmenterSettings = AugmenterSettings()
+    semantics: Semantics = Semantics()
     method: AnyMethodSettings = ProtoNetSettings()
     pretrain: Pretrain = Pretrain()
     train: Train = Train()
@@ -219,6 +238,18 @@ class Recipe(Schema):
     @property
     def frozen(self) -> bool:
         return self.backbone.frozen or self.method_type.needs_frozen_backbone
+
+    @property
+    def pretraining_head(self) -> str:
+        return self.pretrain.head or self.method_type.default_head
+
+    @property
+    def semantics_user(self) -> str | None:
+        """The part that reads class semantics, if one does."""
+        if self.method_type.needs_semantics:
+            return self.method.name
+        augmenter = find_augmenter(self.augmenter)
+        return self.augmenter.name if augmenter and augmenter.needs_semantics else None
 
     @property
     def train_shape(self) -> Protocol:
@@ -252,14 +283,17 @@ class Recipe(Schema):
                 f"{self.train.ways} and protocol.ways is {self.protocol.ways}. "
                 "Set train.ways=null."
             )
-        if self.frozen and not (self.pretrain.steps or self.backbone.downloads):
+        ready = self.backbone.downloads or self.backbone.start or self.backbone.name == "identity"
+        if self.frozen and not (self.pretrain.steps or ready):
             raise UserError(
                 f"{name} would run on a frozen backbone with random weights. "
                 "Set pretrain.steps, or choose a pretrained backbone.name such as timm:resnet18."
             )
-        if self.frozen and self.train.augment.active and not method.adapts_backbone:
+        augments = self.train.steps and self.train.augment.active
+        if self.frozen and augments and not method.adapts_backbone:
             raise UserError(
                 "A frozen backbone's features are computed once, so train.augment would do "
                 "nothing. Set train.augment=null."
             )
+        check_recipe(self)
         return self

@@ -56,6 +56,8 @@ def _merge(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         # What either protocol defines would otherwise stay as the earlier one had it.
         reset = {f"protocol.{key}" for key in PROTOCOLS[old] | PROTOCOLS[new] if old != new}
         values = {key: value for key, value in values.items() if key not in reset}
+    if changes.get("augmenter.name", values.get("augmenter.name")) != values.get("augmenter.name"):
+        values = {key: value for key, value in values.items() if not key.startswith("augmenter.")}
     if "method.inner_steps" in changes:
         # An earlier number for testing would overrule the new one.
         values = {key: v for key, v in values.items() if key != "method.test_inner_steps"}
@@ -86,6 +88,7 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
         if not (key and equals):
             raise UserError(f"'{override}' is not a setting. Write KEY=VALUE, as in train.lr=0.01.")
         structured = text.startswith(("[", "{")) and text.endswith(("]", "}"))
+        structured &= key != "semantics.prompt"  # Its braces stand for a class's name.
         changes |= flatten({key: _parse(text, key) if structured else _scalar(text)})
     return changes
 

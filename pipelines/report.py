@@ -31,6 +31,7 @@ def report_page(
     """`exhibits` and `test` are those of the result's first score."""
     pages = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     template = pages.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
+    has_pictures = test.pool.store.manifest.kind == "pixels"
     by_class = sorted(result.by_class.items(), key=lambda pair: pair[1])
     return template.render(
         result=result,
@@ -47,7 +48,7 @@ def report_page(
             (max(row[:n] + row[n + 1 :]) for n, row in enumerate(exhibits.confusions)), default=1
         ),
         map=_map(exhibits, test),
-        hardest=[_episode(test, number, guesses) for number, guesses in exhibits.hardest.items()],
+        hardest=[_episode(test, *hard) for hard in exhibits.hardest.items() if has_pictures],
     )
 
 
@@ -59,17 +60,21 @@ def _map(exhibits: Exhibits, test: EpisodeSampler) -> list[dict[str, Any]]:
     """Each class's name, colour, and points within 0..100."""
     from sklearn.manifold import TSNE
 
-    values = np.concatenate(list(exhibits.points.values()))
+    groups = [*exhibits.points.values(), *exhibits.synthetic.values()]
+    values = np.array([point for group in groups for point in group])
     # The usual start, from principal axes, divides by zero if the features have collapsed.
     settings = {"init": "random", "random_state": 0, "max_iter": 500, "n_jobs": 1}
     flat = TSNE(perplexity=min(20, (len(values) - 1) / 3), **settings).fit_transform(values)
     flat = 100 * (flat - flat.min(0)) / np.ptp(flat, axis=0).clip(min=1e-9)
-    ends = np.cumsum(list(map(len, exhibits.points.values())))
+    parts = np.split(flat, np.cumsum(list(map(len, groups))))
     return [
-        {"name": test.pool.class_name(one), "colour": to_hex(colormaps["tab10"](n)), "points": part}
-        for n, (one, part) in enumerate(
-            zip(exhibits.points, np.split(flat, ends[:-1]), strict=True)
-        )
+        {
+            "name": test.pool.class_name(one),
+            "colour": to_hex(colormaps["tab10"](number)),
+            "points": parts[number],
+            "synthetic": parts[len(exhibits.points) + number],
+        }
+        for number, one in enumerate(exhibits.points)
     ]
 
 

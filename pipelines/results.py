@@ -4,7 +4,7 @@ from ..data_prep.schema import Schema
 from ..tasks.protocol import Protocol
 from ..tasks.scores import NoReuseScore, Score
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULT, EPISODES, REPORT = "result.json", "episodes.parquet", "report.html"
 
 
@@ -24,11 +24,14 @@ class Stamps(Schema):
     """What published weights are known to have seen of the test data."""
     departures: list[str] = []
     """From the training that the protocol prescribes."""
+    class_names: str | None = None
+    """What the method was told about the test classes, beyond their support images."""
 
     def stamps(self) -> list[tuple[str, str]]:
         """Each one's kind and text."""
         found = [("LEAK", text) for text in self.leaks]
         found += [("OVERLAP", self.overlap)] if self.overlap else []
+        found += [("NAMES", f"uses the test classes' {self.class_names}")] * bool(self.class_names)
         return found + [("departure", text) for text in self.departures]
 
 

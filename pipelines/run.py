@@ -6,15 +6,13 @@ from pathlib import Path
 
 from ..data_prep.cluster import need_ray, ray_scope
 from ..data_prep.errors import UserError
-from ..data_prep.files import Place, place
-from ..data_prep.prepare import open_sources
+from ..data_prep.files import Place
 from ..data_prep.progress import Report, note, silent
 from ..data_prep.s3 import patiently
-from ..data_prep.splits import Split
-from ..data_prep.store import Store
 from .group import Group
 from .identity import identity
 from .job import Findings, Job
+from .planning import Planner
 from .recipe import Recipe
 from .recipe_files import Overrides, load_recipe
 from .recording import Recording, recording
@@ -32,8 +30,7 @@ def run(recipe: str | Path = "demo", overrides: Overrides = (), report: Report =
     """
     with ray_scope():
         loaded = load_recipe(recipe, overrides).without_sweep()
-        data = loaded.data
-        return run_job(job_on(loaded, *open_sources(data.pairs, data.size, report)), report)
+        return run_job(Planner(report).job(loaded), report)
 
 
 def run_job(job: Job, report: Report) -> Result:
@@ -42,17 +39,6 @@ def run_job(job: Job, report: Report) -> Result:
             report(note(f"The run '{job.recipe.name}' has finished before. Its result follows."))
             return Result.model_validate_json((folder / RESULT).read_bytes())
         return _run(job, folder, earlier, report)
-
-
-def job_on(recipe: Recipe, store: Store, split: Split) -> Job:
-    """With what the data decided filled in, so that the saved recipe repeats the run anywhere."""
-    data = recipe.data.mapped(_absolute, _absolute)
-    filled = {"size": store.manifest.origin.size, "rotations": data.turned(split, recipe.protocol)}
-    return Job(recipe.replacing("data", **dict(data) | filled), store, split)
-
-
-def _absolute(path: str) -> str:
-    return str(place(path))
 
 
 def has_finished(folder: Place, record: Record, result: str) -> bool:
@@ -107,7 +93,7 @@ def need_ray_and_mlflow() -> None:
 def _conclude(record: Recording, recipe: Recipe, findings: Findings) -> Result:
     training = {}
     for name, position in findings.stages.items():
-        tasks = position.step * getattr(recipe, name).meta_batch
+        tasks = position.step * (recipe.train if name == "train" else recipe.pretrain).meta_batch
         training = {
             "tasks_per_second": tasks / position.seconds,
             "val_accuracy": position.best_accuracy,

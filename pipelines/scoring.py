@@ -2,17 +2,18 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial, reduce
-from operator import add
+from operator import add, or_
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from ..data_prep.errors import Diverged
 from ..data_prep.progress import Event, Report, silent
+from ..methods.calibration import fit_temperature
 from ..methods.method import Method
 from ..tasks.draws import Draw, Fetch
 from ..tasks.sampler import ProtocolSampler
@@ -26,6 +27,7 @@ _PIXELS_AT_ONCE = 2**21
 _MOST_TASKS_AT_ONCE = 128
 _SMALL_NETWORK_WEIGHTS = 10**6
 _MOST_PROCESSES = 16
+_TEMPERATURE_EPISODES = 12
 
 
 def score(
@@ -44,6 +46,22 @@ def score(
     if not method.adapts_backbone:
         fetch = feature_fetch(method.eval().backbone, {sampler: episodes}, group, report, cache)
     return Score.of(tally(method, sampler, episodes, fetch, group, report).accuracy)
+
+
+@torch.no_grad()
+def validation_temperature(method: Method, val: ProtocolSampler, group: Group) -> float:
+    """What calibrates `method`'s logits on a few episodes. All workers must call this."""
+    fetch = partial(val.pool.images, device=group.device)
+    mine = {}
+    for index in group.share(range(_TEMPERATURE_EPISODES)):
+        tasks = method.eval().embed(val.load([index], fetch))
+        logits = method.predict(method.adapt(tasks.support), tasks.query)
+        mine[index] = logits[0].cpu(), tasks.answers[0].cpu()
+    found = [pair for _, pair in sorted(reduce(or_, group.gather(mine)).items())]
+    # Episodes may differ in their ways.
+    rows = [row for logits, _ in found for row in logits]
+    padded = pad_sequence(rows, batch_first=True, padding_value=-torch.inf)
+    return fit_temperature(padded, torch.cat([answers for _, answers in found]))
 
 
 def tally(
@@ -90,11 +108,7 @@ def answer(method: Method, sampler: ProtocolSampler, draw: Draw, fetch: Fetch) -
     for done in range(1, sessions + 1):
         sizes = support.ways, draw.support.shape[1], draw.query.shape[1]
         ways, given, asked = (size * done // sessions for size in sizes)
-        inputs, labels = support.inputs[:, :given], support.labels[:, :given]
-        so_far, known = (
-            replace(support, inputs=inputs, labels=labels, ways=ways),
-            ways - ways // done,
-        )
+        so_far, known = support.oldest(ways, given), ways - ways // done
         state = method.extend(state, so_far, known) if known else method.adapt(so_far)
         logits = method.predict(state, tasks.query[:, :asked])
         found.append(Answers.of(logits, draw.answers[:, :asked]))
@@ -104,7 +118,10 @@ def answer(method: Method, sampler: ProtocolSampler, draw: Draw, fetch: Fetch) -
 def _tasks_at_once(method: Method, sampler: ProtocolSampler, group: Group) -> int:
     backbone, images = method.backbone, sampler.protocol.images
     if not method.adapts_backbone:
-        fitting = _FEATURES_AT_ONCE // (images * backbone.width)
+        images += sampler.protocol.known_classes * method.synthetic_examples
+        fitting = (
+            _FEATURES_AT_ONCE * (1 if method.differentiable else 4) // (images * backbone.width)
+        )
     elif method.batches_on(group.device):
         fitting = _PIXELS_AT_ONCE // (images * backbone.preprocessing.input_size**2)
     else:

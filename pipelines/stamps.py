@@ -3,9 +3,8 @@
 from ..data_prep.plugins import is_plugin
 from ..data_prep.several import source_and_class
 from ..data_prep.splits import benchmark_of
-from ..methods.backbones.factory import TIMM
+from ..methods.backbones.factory import is_published
 from ..methods.backbones.published import known_overlap, training_data
-from ..methods.method import MethodSettings
 from ..methods.registry import find_method
 from ..tasks.pool import Pool
 from ..tasks.protocol import PROTOCOLS, Protocol
@@ -13,26 +12,27 @@ from ..tasks.sampler import EpisodeSampler
 from .model import Card
 from .results import Stamps, Subject
 
+TARGET_IMAGES = "unlabelled images of a target domain"
 _BSCD_TARGETS = ("crop-diseases", "eurosat", "isic", "chestx")
 _BSCD_SIZE = 224
 _EPISODES_TO_CHECK = 100
 
 
-def subject_of(card: Card, settings: MethodSettings) -> Subject:
-    """The model of `card`, classifying as `settings` say."""
-    backbone, method = card.backbone, find_method(settings.name)
-    stages = [f"external: {training_data(backbone.name)}"] if backbone.downloads else []
+def subject_of(card: Card) -> Subject:
+    backbone, settings, method = card.backbone, card.method, find_method(card.method.name)
+    stages = [f"external: {training_data(name)}" for name in backbone.published]
     stages += ["whatever the plug-in loads"] * is_plugin(backbone.name)
     stages += ["training classes"] * card.pretrained_here
-    if card.meta_trained and card.method.name != settings.name:
-        stages.append(f"meta-trained as {card.method.name}")
-    own = not (backbone.name.startswith(TIMM) or is_plugin(backbone.name))
+    own = not (
+        is_published(backbone.name) or is_plugin(backbone.name) or backbone.name == "identity"
+    )
+    names = [f"{backbone.name}-{backbone.width}" if own else backbone.name, *backbone.others]
     return Subject(
         method=settings.name,
         family=method.family,
-        backbone=f"{backbone.name}-{backbone.width}" if own else backbone.name,
-        pretraining="; then ".join(stages) or "none",
-        external_weights=backbone.downloads,
+        backbone=" + ".join(names),
+        pretraining="; then ".join(dict.fromkeys([*stages, *card.history])) or "none",
+        external_weights=bool(backbone.published),
         transductive=method.is_transductive(settings),
     )
 
@@ -49,15 +49,20 @@ def stamps_for(card: Card, test: EpisodeSampler, protocol: Protocol, leaks: list
             )
     if card.training_classes and card.labelled_share > (protocol.labelled_share or 1):
         departures.append(f"trained with {card.labelled_share:.0%} of the labels")
-    overlap = known_overlap(card.backbone.name, pool) if card.backbone.downloads else None
-    return Stamps(leaks=leaks, overlap=overlap, departures=departures)
+    overlap = next(filter(None, (known_overlap(n, pool) for n in card.backbone.published)), None)
+    names = None
+    if find_method(card.method.name).uses_names(card.method):
+        names = card.semantics.described(card.backbone.name)
+    return Stamps(leaks=leaks, overlap=overlap, departures=departures, class_names=names)
 
 
 def _from_bscd(card: Card, pool: Pool, protocol: Protocol) -> list[str]:
     target, given, found = benchmark_of(pool.split), card.preprocessing, []
-    if card.backbone.downloads:
+    if card.backbone.published:
         found.append("starts from published weights")
-    sources = {source_and_class(name)[0] for name in card.training_classes}
+    if TARGET_IMAGES in card.history:
+        found.append(f"trained on {TARGET_IMAGES}")
+    sources = {source_and_class(name)[0] for name in card.training_classes or card.earlier_classes}
     if others := {card.split_names.get(one, card.split.name) for one in sources} - {
         "mini-imagenet"
     }:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from ..data_prep.errors import UserError
-from ..data_prep.text import aligned, printable
+from ..data_prep.text import aligned, no_formula, printable
 from ..tasks.scores import percent
 from .compare import LEVEL, Comparison, Entry, Gap, Ranking
 
@@ -124,12 +124,8 @@ def _csv(comparison: Comparison) -> str:
                 entry.test_seconds,
                 "; ".join(map(": ".join, entry.stamps())),
             ]
-            writer.writerow(map(_no_formula, row))
+            writer.writerow(map(no_formula, row))
     return content.getvalue().removesuffix("\n")
-
-
-def _no_formula(cell: object) -> object:
-    return re.sub(r"^(?=\s*[=+\-@])", "'", printable(cell)) if isinstance(cell, str) else cell
 
 
 def _markdown(rows: Rows) -> str:

@@ -68,15 +68,22 @@ class Updater:
         self._at_once = stage.micro_batch or (stage.meta_batch if on_features else 1)
         self._work: Work = self._gradients
         self.method.train()
-        self.optimizer = self._make_optimizer()
+        self.optimizer, self._clipped = self._make_optimizer(), self._asking("own_clip_norm")
 
     def _make_optimizer(self) -> torch.optim.Optimizer:
+        factors = {w: factor for part, factor in self._asking("rate_factor") for w in part}
         # Scales, shifts and learnt rates are not decayed.
         groups = [
             {
-                "params": [weight for weight in self._weights if (weight.ndim > 1) == decayed],
+                "params": [
+                    weight
+                    for weight in self._weights
+                    if (weight.ndim > 1, factors.get(weight, 1)) == (decayed, factor)
+                ],
                 "weight_decay": self.stage.weight_decay * decayed,
+                "factor": factor,
             }
+            for factor in dict.fromkeys([1, *factors.values()])
             for decayed in (True, False)
         ]
         if self.stage.optimizer == "sgd":
@@ -86,6 +93,11 @@ class Updater:
         # The fused kernel takes a weight and its gradient to have one layout.
         fused = all(weight.is_contiguous() for weight in self._weights)
         return torch.optim.AdamW(groups, fused=fused, foreach=not fused)
+
+    def _asking(self, setting: str) -> list[tuple[list[nn.Parameter], float]]:
+        """The weights of each module that has its own `rate_factor` or `own_clip_norm`."""
+        found = ((module, getattr(module, setting, None)) for module in self.method.modules())
+        return [(list(module.parameters()), value) for module, value in found if value]
 
     def warm_up(self, step: int) -> None:
         """Compile or capture what step `step` needs. It changes nothing."""
@@ -136,12 +148,14 @@ class Updater:
 
     def apply(self, step: int) -> None:
         """Clip the accumulated gradient and step."""
+        for weights, norm in self._clipped:
+            nn.utils.clip_grad_norm_(weights, norm)
         if self.stage.clip_value:
             nn.utils.clip_grad_value_(self._weights, self.stage.clip_value)
         if self.stage.clip_norm:
             nn.utils.clip_grad_norm_(self._weights, self.stage.clip_norm)
         for group in self.optimizer.param_groups:
-            group["lr"] = rate_at(self.stage, step)
+            group["lr"] = rate_at(self.stage, step) * group["factor"]
         self.optimizer.step()
         for name, statistic in self._statistics.items():
             statistic += self._drift[name]

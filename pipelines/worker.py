@@ -20,6 +20,7 @@ from ..data_prep.s3 import patiently
 from ..data_prep.several import Source, join, sources_of
 from ..data_prep.splits import Split
 from ..data_prep.store import MANIFEST, Store
+from .extras import Extras
 from .group import Group
 from .job import Findings, Job
 from .memory import keep_freed_memory
@@ -39,6 +40,7 @@ class Assignment:
     recipe: Recipe
     sources: list[tuple[Place, str, Split]]
     """Each store, its fingerprint and its split."""
+    extras: Extras
     folder: Place
     record: Record
     goal: Goal
@@ -47,7 +49,7 @@ class Assignment:
     def of(cls, job: Job, folder: Place, record: Record, goal: Goal) -> "Assignment":
         each = sources_of(job.store, job.split).values()
         sources = [(store.folder, store.manifest.fingerprint, split) for store, split in each]
-        return cls(job.recipe, sources, folder, record, goal)
+        return cls(job.recipe, sources, job.extras, folder, record, goal)
 
     def open(self) -> Job:
         """Refuse a node whose paths do not lead to the caller's files."""
@@ -58,7 +60,7 @@ class Assignment:
                     f"{self.folder / RECORD} is not there, so METASHOT_HOME is not shared. "
                     + _REMEDY
                 )
-            return Job(self.recipe, *join(sources))
+            return Job(self.recipe, *join(sources), self.extras)
         except (UserError, OSError) as error:
             node = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
             raise Unavailable(f"On node {node}: {error}") from error

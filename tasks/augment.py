@@ -34,6 +34,8 @@ class Augment(Schema):
     """Scale brightness, contrast and saturation by up to this fraction."""
 
     DRAWS: ClassVar[int] = 10
+    MIRROR: ClassVar[int] = 2
+    """The draw that flips an image if it is under a half."""
 
     @property
     def active(self) -> bool:
@@ -61,7 +63,7 @@ class Augment(Schema):
         # Whole pixels, so that a crop or a flip alone blurs nothing.
         pixels = (uniform[:, :2] * (2 * self.crop + 1)).floor().clamp(max=2 * self.crop) - self.crop
         x, y = (pixels * 2 / images.shape[-1]).unbind(1)
-        mirror = 1 - 2 * self.flip * (uniform[:, 2] < 0.5)
+        mirror = 1 - 2 * self.flip * (uniform[:, self.MIRROR] < 0.5)
         angle = math.radians(self.rotate) * (2 * uniform[:, 3] - 1)
         wide, tall, shear = (self.stretch * (2 * uniform[:, 4:] - 1)).unbind(1)
         wide, tall, cos, sin = mirror * (1 + wide), 1 + tall, angle.cos(), angle.sin()

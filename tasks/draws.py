@@ -97,5 +97,8 @@ class Sampler:
         labels, answers, classes = (upload(part, inputs.device) for part in numbers)
         seeds = tuple((draw.seeds * 2**53).astype(np.int64).tolist())
         given = unlabelled if sizes[2] else None
-        whole = Support(support, labels, classes.shape[1], seeds, self.padded, given, classes)
-        return Episodes(whole, query, answers)
+        semantics = None
+        if (meanings := self.pool.meanings) is not None:
+            semantics = upload(meanings[draw.classes // self.pool.turns], inputs.device).to(inputs)
+        about = self.padded, given, classes, semantics
+        return Episodes(Support(support, labels, classes.shape[1], seeds, *about), query, answers)

@@ -8,7 +8,7 @@ from torch import Tensor
 PADDING = -1
 """The label of a support slot that holds no image, and of a query that is of no known class."""
 
-_BY_TASK = ("inputs", "labels", "seeds", "unlabelled", "classes")
+_BY_TASK = ("inputs", "labels", "seeds", "unlabelled", "classes", "semantics")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,14 @@ class Support:
     """[task, example, ...], in semi-supervised episodes. They are never the queries."""
     classes: Tensor | None = None
     """[task, way]: which of the split's classes each way is."""
+    semantics: Tensor | None = None
+    """[task, way, width]: what each class means, for a method that asks."""
+
+    @property
+    def meanings(self) -> Tensor:
+        """`semantics`, where they cannot be absent."""
+        assert self.semantics is not None
+        return self.semantics
 
     @property
     def mask(self) -> Tensor:
@@ -61,6 +69,27 @@ class Support:
         first = int((self.labels[0] < known).sum()) if known else 0
         inputs, labels = self.inputs[:, first:], self.labels[:, first:] - known
         return replace(self, inputs=inputs, labels=labels, ways=self.ways - known, classes=None)
+
+    def oldest(self, ways: int, examples: int) -> "Support":
+        """The first `ways` classes, which hold the first `examples`."""
+        inputs, labels = self.inputs[:, :examples], self.labels[:, :examples]
+        semantics = None if self.semantics is None else self.semantics[:, :ways]
+        return replace(self, inputs=inputs, labels=labels, ways=ways, semantics=semantics)
+
+    def in_turn(self, count: int) -> Tensor:
+        """Features [task, way, count, width]: each class's own, over and over."""
+        grouped, real = self.by_class(self.inputs)
+        turn = torch.arange(count, device=real.device) % real.sum(-1, keepdim=True)
+        return grouped.take_along_dim(turn[..., None], 2)
+
+    def joined_by(self, features: Tensor) -> "Support":
+        """With more examples [task, way, count, width]."""
+        labels = torch.arange(self.ways, device=features.device)[:, None].expand(features.shape[:3])
+        return replace(
+            self,
+            inputs=torch.cat([self.inputs, features.flatten(1, 2)], dim=1),
+            labels=torch.cat([self.labels, labels.flatten(1)], dim=1),
+        )
 
     def by_class(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """`values` [task, example, width] as [task, way, shot, width], and which shots are real.

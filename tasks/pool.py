@@ -1,6 +1,7 @@
 """The images of one part of a split, arranged for sampling."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -54,7 +55,21 @@ class Pool:
         self.starts = np.cumsum(self.counts) - self.counts
         self.groups = None if store.groups is None else store.groups[self.rows]
         """[image], if the source has any."""
+        self.meanings: np.ndarray | None = None
+        """[class, width], once `describe` has been called."""
         self._resident: dict[torch.device, Tensor | None] = {}
+
+    def describe(self, meanings: Mapping[str, np.ndarray]) -> None:
+        """Have episodes carry a vector for each class, if there is one for all."""
+        if self.classes and all(name in meanings for name in self.classes):
+            self.meanings = np.stack([meanings[name] for name in self.classes])
+
+    def evenly(self, count: int, share: float | None) -> np.ndarray:
+        """Items [class, count] that keep their labels. A small class repeats its own."""
+        sizes = self.labelled(share)[:, None]
+        images = self.starts[:, None] + np.arange(count) % sizes.clip(min=1)
+        turns = np.arange(self.turns)[:, None]
+        return (images[:, None] * self.turns + turns).reshape(-1, count)
 
     @property
     def class_count(self) -> int:
@@ -92,7 +107,13 @@ class Pool:
         return f"{name} (turned {90 * turn} degrees)" if turn else name
 
     def images(self, items: np.ndarray, device: torch.device) -> Tensor:
-        """`items` [...] as floats in 0..1, [..., channel, height, width], channels last."""
+        """`items` [...] as floats in 0..1, [..., channel, height, width], channels last.
+
+        A store of vectors gives those, [..., width].
+        """
+        if self.store.manifest.kind == "vectors":
+            vectors = upload(self.store.gather(self.rows[items]), device)
+            return vectors.to(torch.get_default_dtype())
         if device not in self._resident:
             self._resident[device] = self._load_all(device)
         if (resident := self._resident[device]) is None:

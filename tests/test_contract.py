@@ -6,6 +6,7 @@ from metashot.methods import contract
 from metashot.methods.contract import CHECKS, BrokenPromise, check_method, run_check
 from metashot.methods.metric.protonet import ProtoNet
 from metashot.methods.optimisation.maml import MAML
+from metashot.methods.parts.composition import AUGMENTERS
 from metashot.methods.registry import METHODS
 from metashot.tasks.episodes import Support
 
@@ -15,7 +16,18 @@ SMALLER = {
     "mann": {"slots": 16, "slot_width": 16, "hidden": 64, "heads": 2},
     "memory-matching": {"key_width": 16, "hidden": 16},
     "reptile": {"test_inner_steps": 15},
+    "aggregate": {"features": {"layers": [1]}, "steps": 5},
+    "auto": {"features": {"layers": [1]}},
+    "coop": {"epochs": 2, "context": 2},
+    "finetune": {"steps": 3, "augment": {"jitter": 0.1}},
+    "pmf": {"steps": 2, "augment": {"jitter": 0.1}},
+    "zero-shot-protonet": {"width": 64},
 }
+QUICK = {"steps": 60, "hidden": 64, "samples": 4, "lr": 0.01}
+AUGMENTING = [
+    {"name": name} | {key: QUICK[key] for key in QUICK if key in kind.defaults}
+    for name, kind in AUGMENTERS.items()
+]
 VARIANTS = [
     *((name, SMALLER.get(name, {})) for name in METHODS),
     ("protonet", {"normalize": True}),
@@ -23,6 +35,16 @@ VARIANTS = [
     *(("shot-free", {"mode": m, "inner_steps": 2}) for m in ("prototypes", "metric", "lifelong")),
     ("deepemd", {"solver": "exact", "structured_steps": 1}),
     ("tim", {"solver": "adam"}),
+    ("tip-adapter", {"steps": 2}),
+    ("semantic-modulation", {"at_test": True, "train_vectors": True, "threshold": 0}),
+    ("semantic-modulation", {"at_test": True, "prototype": "median", "ablation": "random-vectors"}),
+    ("protonet", {"features": {"transforms": ["power", "whiten", "adapter", "attention"]}}),
+    ("frn", {"features": {"transforms": ["centre", "l2"]}}),
+    ("tim", {"features": {"views": 2, "augment": {"jitter": 0.1}}, "augmenter": {"name": "noise"}}),
+    *(
+        ("rfs", {"augmenter": augmenter, "features": {"layers": [1], "transforms": []}})
+        for augmenter in AUGMENTING
+    ),
     ("maml", {"statistics": "query", "inner_steps": 2}),
     ("maml", {"statistics": "running", "inner_steps": 2}),
 ]

@@ -1,15 +1,13 @@
 """Turn a trial's settings into a job, and fit trials to the cluster."""
 
-from functools import cache, partial
 from typing import NamedTuple
 
 from ..data_prep.errors import UserError
-from ..data_prep.prepare import open_sources
 from ..data_prep.progress import Report
 from ..pipelines.job import Job
 from ..pipelines.layout import Layout, Node, choose_layout
+from ..pipelines.planning import Planner
 from ..pipelines.recipe import Recipe
-from ..pipelines.run import job_on
 from .ledger import Trial
 from .space import Settings, Space
 
@@ -23,8 +21,8 @@ class Plan:
         if not recipe.train.val_episodes:
             raise UserError("A sweep compares trials on validation. Set train.val_episodes.")
         self.name, self.space = recipe.name, Space(recipe)
-        self._open = cache(partial(open_sources, recipe.data.pairs, report=report))
-        self.base = self._on_data(recipe)
+        self._planner = Planner(report)
+        self.base = self._planner.job(recipe)
         self.base.val_episodes()
         # Preparing later would wait for ever, for cores that the trials hold.
         for settings in self.space.examples():
@@ -33,16 +31,13 @@ class Plan:
     def job(self, settings: Settings, name: str = "") -> Job:
         recipe = self.space.recipe(settings, name)
         # The saved recipe names the threads, because another number would round differently.
-        return self._on_data(recipe.replacing("train", threads=recipe.train.threads or 1))
+        return self._planner.job(recipe.replacing("train", threads=recipe.train.threads or 1))
 
     def name_of(self, trial: Trial) -> str:
         return f"{self.name[:160]}-trial-{trial.number}"
 
     def job_of(self, trial: Trial) -> Job:
         return self.job(trial.settings, self.name_of(trial))
-
-    def _on_data(self, recipe: Recipe) -> Job:
-        return job_on(recipe, *self._open(recipe.data.size))
 
 
 class Seating(NamedTuple):

@@ -8,12 +8,11 @@ from ..data_prep.schema import fingerprint
 from ..pipelines.versions import provenance
 from ..pipelines.worker import Assignment
 
-# A reader takes the last for a sign that both are there.
-_FILES = ("pretrain-best.safetensors", "pretrain-last.safetensors")
+_LATER = ("name", "method.", "train.", "features.", "augmenter.", "semantics.", "baselines")
 
 
 def shapes_pretraining(key: str) -> bool:
-    return not key.startswith(("name", "method.", "train.", "baselines", "protocol.episodes"))
+    return not key.startswith((*_LATER, "protocol.episodes"))
 
 
 def shared_folder(given: Assignment) -> Place:
@@ -22,7 +21,7 @@ def shared_folder(given: Assignment) -> Place:
 
 
 def is_pretrained(shared: Place) -> bool:
-    return (shared / _FILES[-1]).is_file()
+    return (shared / "pretrain-last.safetensors").is_file()
 
 
 def share_pretraining(
@@ -38,5 +37,7 @@ def share_pretraining(
         if not is_pretrained(shared):
             carry_out(replace(given, goal="pretrain"))
             source, target = own, shared
-        for name in _FILES:
+        # A reader takes the last of these for a sign that all are there.
+        stages = reversed(given.recipe.pretrain.stage_names)
+        for name in (f"{s}-{which}.safetensors" for s in stages for which in ("best", "last")):
             write_file(target / name, (source / name).read_bytes())

@@ -19,6 +19,7 @@ from ..pipelines.sweep_settings import LISTED, MOST_TRIALS, RANGES, SPACE, Sweep
 Settings = dict[str, Any]
 """Values by dotted recipe key."""
 _USUAL_TRIALS = 20
+_PREPARED = ("method.name", "backbone.name", "backbone.others", "data.size", "pretrain.target")
 _TEST_STEPS = "method.test_inner_steps"
 _FIXED = {
     r"protocol\..*|leaks|data\.(source|split|rotations)|train\.val_episodes": (
@@ -123,10 +124,10 @@ class Space:
         return recipe.replacing("train", steps=steps, validate_at=at, validate_every=None)
 
     def examples(self) -> Iterator[Settings]:
-        """Each method, backbone and image size once: these need fetching or preparing."""
+        """Each method, backbone, image size and target once: these need fetching or preparing."""
         yield {}
         for key, dimension in self.dimensions.items():
-            if key in ("method.name", "backbone.name", "data.size"):
+            if key in _PREPARED:
                 yield from ({key: value} for value in dimension.values)
 
     def _checked(self, key: str, dimension: Dimension) -> Dimension:

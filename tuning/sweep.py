@@ -174,7 +174,7 @@ def _other_seeds(job: Job, seeds: int, report: Report) -> Iterator[float | None]
     recipe = job.recipe
     for seed in range(recipe.seed + 1, recipe.seed + seeds):
         again = recipe.model_copy(update={"seed": seed, "name": f"{recipe.name}-seed-{seed}"})
-        result = _attempt(Job(again, job.store, job.split), report)
+        result = _attempt(Job(again, job.store, job.split, job.extras), report)
         if isinstance(result, str):
             report(note(f"Seed {seed} failed: {result}"))
         yield None if isinstance(result, str) else result.accuracy

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 from torch.func import functional_call
 
@@ -14,6 +15,7 @@ from ...data_prep.errors import UserError
 from ...data_prep.schema import Schema, fingerprint
 from ...tasks.augment import to_grey
 from ..randomness import seeded
+from .columns import Columns
 
 
 class Preprocessing(Schema):
@@ -28,6 +30,16 @@ class Preprocessing(Schema):
     mean: list[float]
     """For each input channel, of pixels in 0..1."""
     std: list[float]
+    columns: list[str] = Field([], exclude_if=lambda columns: not columns)
+    """If the inputs are ready feature vectors, the names of their `size` numbers."""
+
+    @property
+    def vectors(self) -> bool:
+        return bool(self.columns)
+
+
+Precision = Literal["float32", "mixed", "bfloat16"]
+"""`mixed` is bfloat16 in training alone."""
 
 
 class Backbone(nn.Module):
@@ -35,6 +47,7 @@ class Backbone(nn.Module):
 
     mean: Tensor
     std: Tensor
+    precision: Precision = "float32"
 
     def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
         super().__init__()
@@ -44,7 +57,24 @@ class Backbone(nn.Module):
             self.register_buffer(name, values, persistent=False)
         self._drift: dict[str, Tensor] | None = None
         self.give_maps(False)
+        columns = len(network.columns) if isinstance(network, Columns) else 1
+        self.parts = [self.width // columns] * columns
+        """The widths of the pieces that the features are made of: layers, networks or columns."""
         self.train()
+
+    @property
+    def members(self) -> list["Backbone"]:
+        return [self]
+
+    @property
+    def core(self) -> "Backbone":
+        """The one member that pre-training trains."""
+        return self.members[0]
+
+    def blank(self) -> Tensor:
+        """A batch of one input."""
+        side = self.preprocessing.size
+        return self.mean.new_zeros((1, side) if self.preprocessing.vectors else (1, 1, side, side))
 
     @torch.no_grad()
     def give_maps(self, wanted: bool) -> None:
@@ -54,8 +84,8 @@ class Backbone(nn.Module):
                 "This method needs feature maps. Give the backbone a method `forward_features` "
                 "that returns them as [image, channel, height, width]."
             )
-        self.maps, training, side = wanted, self.training, self.preprocessing.size
-        found = self.eval()._outputs(self.mean.new_zeros(1, 1, side, side))
+        self.maps, training = wanted, self.training
+        found = self.eval()._outputs(self.blank())
         self.train(training)
         height, width, channels = found.shape[1:] if wanted else (1, 1, found.shape[1])
         self.map_shape, self.width = (height, width, channels), height * width * channels
@@ -79,15 +109,30 @@ class Backbone(nn.Module):
         return self._outputs(images).flatten(1)
 
     def _outputs(self, images: Tensor) -> Tensor:
+        inputs = self.inputs(images)
+        with self.precise(images):
+            outputs = self._last_map(inputs) if self.maps else self.network(inputs)
+        return outputs.to(images.dtype)
+
+    def precise(self, images: Tensor) -> AbstractContextManager[Any]:
+        """What to run the network in."""
+        if self.precision == "bfloat16" or (self.precision == "mixed" and self.training):
+            return torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False)
+        return nullcontext()
+
+    def inputs(self, images: Tensor) -> Tensor:
+        """What the network takes."""
+        if self.preprocessing.vectors:
+            return images
         if len(self.mean) == 1:
             images = to_grey(images)
         if images.shape[-1] != (side := self.preprocessing.input_size):
             images = F.interpolate(images, (side, side), mode="bicubic", antialias=True)
         # Grey images broadcast to three channels here.
         inputs = (images - self.mean) / self.std
-        if not torch._C._are_functorch_transforms_active():
-            inputs = inputs.to(memory_format=torch.channels_last)
-        return self._last_map(inputs) if self.maps else self.network(inputs)
+        if torch._C._are_functorch_transforms_active():
+            return inputs
+        return inputs.to(memory_format=torch.channels_last)
 
     def _last_map(self, inputs: Tensor) -> Tensor:
         """[image, height, width, channel]. timm's models have three layouts."""
@@ -143,4 +188,6 @@ class Backbone(nn.Module):
         """Identify the function from pixels to features."""
         tensors = (t.reshape(-1).cpu().view(torch.uint8) for t in self.state_dict().values())
         weights = [fingerprint(tensor.numpy().tobytes()) for tensor in tensors]
-        return fingerprint(repr(self.network), self.maps, self.preprocessing.model_dump(), weights)
+        rounded = ["bfloat16"] * (self.core.precision == "bfloat16")
+        inputs = self.preprocessing.model_dump()
+        return fingerprint(repr(self.network), self.maps, inputs, weights, *rounded)

@@ -9,7 +9,7 @@ from .normalisation import pooled_block
 
 SMALLEST_INPUT = 16
 """Conv4 and ResNet-12 halve their input four times."""
-_BLOCKS = 4
+BLOCKS = 4
 
 
 def _convolution(inputs: int, outputs: int, side: int = 3) -> list[nn.Module]:
@@ -29,7 +29,7 @@ class Plain(nn.Sequential):
     """A network that draws no random numbers and branches on no value, so it can be batched."""
 
     def forward_features(self, maps: Tensor) -> Tensor:
-        for block in list(self)[:_BLOCKS]:
+        for block in list(self)[:BLOCKS]:
             maps = block(maps)
         return maps
 
@@ -38,12 +38,15 @@ class Conv4(Plain):
     """Its blocks are small enough that compiling them pays."""
 
 
-def conv4(channels: int, width: int, poolings: int = 4) -> nn.Sequential:
+def conv4(
+    channels: int, width: int, poolings: int = 4, growth: float = 1, average: bool = False
+) -> nn.Sequential:
     """Four blocks of `width` filters, flattened (Vinyals et al., 2016)."""
-    layers = [_convolution(inputs, width) for inputs in (channels, width, width, width)]
+    widths = [round(width * growth**block) for block in range(BLOCKS)]
+    layers = [_convolution(*pair) for pair in pairwise([channels, *widths])]
     blocks: list[nn.Module] = [_Block(*each) for each in layers[:poolings]]
     blocks += [nn.Sequential(*each, nn.ReLU()) for each in layers[poolings:]]
-    return Conv4(*blocks, nn.Flatten())
+    return Conv4(*blocks, *[nn.AdaptiveAvgPool2d(1)] * average, nn.Flatten())
 
 
 class _Residual(nn.Module):

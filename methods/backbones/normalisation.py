@@ -17,7 +17,8 @@ Affine = tuple[Tensor, Tensor]
 
 def pooled_block(maps: Tensor, convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> Tensor:
     """Convolve, normalise, pool and rectify. On a CPU it takes the hand-written route."""
-    if not maps.is_cpu or torch._C._are_functorch_transforms_active():
+    elsewhere = not maps.is_cpu or torch.is_autocast_enabled("cpu") or torch.compiler.is_exporting()
+    if elsewhere or torch._C._are_functorch_transforms_active():
         return _plain_block(maps, convolution, norm)
     return _fused_block(maps, convolution, norm)
 

@@ -3,6 +3,7 @@
 import re
 
 from ...tasks.pool import Pool
+from .clip import is_clip
 from .factory import TIMM
 
 # A word of a timm tag -> the data, and the part of ImageNet that it includes.
@@ -20,6 +21,8 @@ _DATA = {
 
 
 def _tag(backbone: str) -> str:
+    if is_clip(backbone):
+        return backbone.rpartition(".")[2]
     import timm
 
     return timm.models.get_pretrained_cfg(backbone.removeprefix(TIMM)).tag or ""

@@ -42,6 +42,7 @@ class Points(NamedTuple):
 class Inference(Method):
     family = "transductive"
     needs_frozen_backbone = True
+    differentiable = False
 
     @classmethod
     def is_transductive(cls, settings: Any) -> bool:

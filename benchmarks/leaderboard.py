@@ -1,0 +1,138 @@
+"""Run the rows of leaderboard.yaml, and write the docs' pages from their results.
+
+Every row is a named run or sweep, so the command resumes where it stopped.
+"""
+
+import argparse
+import json
+import re
+import time
+from functools import cache
+from pathlib import Path
+
+import pages
+import torch
+import yaml
+
+from metashot.data_prep.cluster import ray_scope
+from metashot.data_prep.files import home, locked, scratch, staged_folder, write_file
+from metashot.data_prep.prepare import locate
+from metashot.data_prep.progress import silent
+from metashot.data_prep.reading import labelled_images
+from metashot.pipelines.memory import keep_freed_memory
+from metashot.pipelines.recipe_files import flatten
+from metashot.pipelines.run import run
+from metashot.pipelines.saved import opened
+from metashot.tasks.scores import Score
+from metashot.tuning.sweep import sweep
+
+HERE = Path(__file__).parent
+RESULTS = HERE / "leaderboard.json"
+SOURCES = ("omniglot", "cifar-fs", "eurosat", "cub", "attributes")
+SCORE_KEYS = {"accuracy", "ci95", "episodes_fingerprint", "class_names", "data", "test_images"}
+
+
+class Board:
+    def __init__(self, options):
+        self.options, self.tables = options, yaml.safe_load((HERE / "leaderboard.yaml").read_bytes())
+        self.folder = home() / "leaderboard"
+
+    @cache  # noqa: B019 (there is one board)
+    def result(self, key):
+        """Of the row TABLE/ROW, which runs first if it has not."""
+        table, row = key.split("/")
+        table = self.tables[table]
+        row, name = table["rows"][row], "board-" + key.replace("/", "-")
+        settings = flatten(table.get("settings", {})) | flatten(row.get("settings", {}))
+        settings = {k: self.resolved(v) for k, v in settings.items()} | {"name": name}
+        settings |= {"report": False, "train.threads": 1, "train.workers": self.options["workers"]}
+        recipe = row.get("recipe", table.get("recipe"))
+        began = time.perf_counter()
+        if any(k.startswith("sweep.") for k in settings):
+            found = sweep(recipe, settings | {"sweep.concurrent": self.options["workers"]})
+            result, chosen = found.best, {"chosen": found.best.settings, "trials": len(found.trials)}
+        else:
+            result, chosen = run(recipe, settings), {}
+        print(f"{key}: {result.accuracy:.2%} in {time.perf_counter() - began:.0f} s", flush=True)
+        self.record(key, result, chosen, row.get("against", table.get("against")))
+        return result
+
+    def resolved(self, value):
+        """$NAME is a source, and @TABLE/ROW is that row's model."""
+        if isinstance(value, list):
+            return list(map(self.resolved, value))
+        if isinstance(value, str) and value.startswith("@"):
+            return self.result(value[1:]).model
+        if isinstance(value, str) and value.startswith("$"):
+            return self.source(*value[1:].split())
+        return value
+
+    @cache  # noqa: B019
+    def source(self, name, *part):
+        """With START and STOP, a folder of those images of each class, in order of their names."""
+        if not (given := self.options[name]):
+            raise SystemExit(f"This row needs --{name}.")
+        if not part:
+            return given
+        target, images = self.folder / "-".join([name, *part]), {}
+        with locked(target), scratch() as spare:
+            if not target.is_dir():
+                files, layout = labelled_images(locate(given, None)[0], spare / "spool", silent)
+                for file in files:
+                    images.setdefault(layout.class_of[file.name], []).append(file)
+                with staged_folder(target) as staging:
+                    for label, own in images.items():
+                        (staging / label).mkdir(parents=True)
+                        for number, file in enumerate(own[slice(*map(int, part))]):
+                            (staging / label / f"{number}{Path(file.name).suffix}").write_bytes(file.read())
+        return str(target)
+
+    def record(self, key, result, chosen, against):
+        row = result.model_dump(include={"method", "family", "transductive", "val_accuracy"})
+        row |= chosen | {"train_seconds": round(result.train_seconds), "scores": []}
+        for number, score in enumerate(result.scores):
+            entry = score.model_dump(include=SCORE_KEYS) | {"shots": score.protocol.shots}
+            entry["test_seconds"] = round(score.test_seconds, 1)
+            if against and (other := against if "/" in against else f"{key.split('/')[0]}/{against}") != key:
+                entry["gain"] = _gain(result, self.result(other), number)
+            row["scores"].append(entry)
+        with locked(self.folder / "results"):
+            write_file(RESULTS, _lines(json.loads(RESULTS.read_bytes()) | {key: row}))
+
+
+def _gain(ours, theirs, number):
+    """Paired, episode by episode."""
+    wanted = ours.scores[number].episodes_fingerprint
+    position = [score.episodes_fingerprint for score in theirs.scores].index(wanted)
+    with opened(ours.folder) as one, opened(theirs.folder) as other:
+        gain = Score.of(one.accuracies(number, False) - other.accuracies(position, False))
+    return [gain.accuracy, gain.ci95]
+
+
+def _lines(results):
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
+    rows = (f"{json.dumps(key)}: {json.dumps(row)}" for key, row in sorted(rounded.items()))
+    return "{\n" + ",\n".join(rows) + "\n}\n"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in SOURCES:
+        downloads = name not in ("cub", "attributes")
+        parser.add_argument(f"--{name}", dest=name, default=name * downloads, help="a local copy")
+    parser.add_argument("--only", default="", help="a pattern for TABLE/ROW; ^$ runs none")
+    parser.add_argument("--workers", type=int, default=1, help="each has one core")
+    board = Board(options := vars(parser.parse_args()))
+    keep_freed_memory()
+    torch.set_num_threads(options["workers"])
+    with ray_scope():
+        for name, table in board.tables.items():
+            for key in (f"{name}/{row}" for row in table["rows"]):
+                if re.search(options["only"], key):
+                    board.result(key)
+    for page, text in pages.render(board.tables, json.loads(RESULTS.read_bytes())).items():
+        (HERE.parent / "docs" / page).write_text(text, "utf-8")
+
+
+if __name__ == "__main__":
+    main()

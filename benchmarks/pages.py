@@ -1,0 +1,2 @@
+def render(tables, results):
+    return {}

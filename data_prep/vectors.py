@@ -1,0 +1,163 @@
+"""Read a table of ready feature vectors, and store it."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from .errors import UserError, some
+from .files import Place
+from .label_tables import GROUPS, LABELS, PATHS, Entry, group_in
+from .labelling import by_rows
+from .numbers import numbers_of
+from .parquet import image_column, label_column, labels_of, looks_like_parquet, opened_parquet
+from .schema import fingerprint
+from .sources import SourceFile
+from .split_files import PART_NAMES
+from .splits import default_split
+from .store import (
+    HASH_BYTES,
+    Manifest,
+    Origin,
+    Skipped,
+    content_fingerprint,
+    pixel_hashes,
+    rows_per_shard,
+    write_shard,
+)
+from .tables import check_table_size, column_key, first_of, looks_like_table, read_table
+
+_NAMES = (*PATHS, "id", "name", "sample", "sampleid", "index", "indexlevel0")
+_NOT_FEATURES = {*_NAMES, *LABELS, *GROUPS, "labels", "split", "unnamed0", ""}
+_NUMBERED_BESIDE_PATHS = 8
+
+
+class Vectors(NamedTuple):
+    values: np.ndarray
+    """float32 [row, column]"""
+    columns: list[str]
+    entries: list[Entry]
+    """For each row. Its `path` is its name."""
+
+    def ordered(self, columns: list[str], table: object) -> np.ndarray:
+        """The values, with their columns in this order."""
+        if differing := set(columns) ^ set(self.columns):
+            raise UserError(
+                f"The columns of {table} are not the model's: {some(differing)} differ. "
+                "Give a table of the same features."
+            )
+        position = {column: number for number, column in enumerate(self.columns)}
+        return self.values[:, [position[column] for column in columns]]
+
+
+def read_vectors(source: Place, expected: Sequence[str] = ()) -> Vectors | None:
+    """None if `source` is no such table. With the columns `expected`, it needs no labels."""
+    if not source.is_file():
+        return None
+    if looks_like_parquet(source.name):
+        return _from_parquet(source)
+    if not looks_like_table(source.name):
+        return None
+
+    def is_header(columns: list[str]) -> object:
+        if expected:
+            return not set(expected).isdisjoint(columns)
+        return len(columns) > 1 and first_of(LABELS, columns)
+
+    check_table_size(source, len(content := source.read_bytes()))
+    if not (table := read_table(content, source.name, is_header)):
+        return None
+    columns = [column for column in table.columns if column not in _NOT_FEATURES]
+    # A list of images may have a few numbers too, such as a box.
+    numbered = sum(column[-1].isdigit() for column in columns)
+    listing = first_of(PATHS, table.columns) and numbered < _NUMBERED_BESIDE_PATHS
+    if not columns or (listing and not expected):
+        return None
+    rows, label = list(table.rows), first_of(LABELS, table.columns)
+    entries = [_entry(where, row, row.get(label, "") if label else "") for where, row in rows]
+    return Vectors(numbers_of(rows, columns, table), columns, entries)
+
+
+def _entry(where: str, row: dict[str, str], label: str) -> Entry:
+    name = next((row[key] for key in _NAMES if row.get(key)), where)
+    part = PART_NAMES.get(row.get("split", "").casefold(), "")
+    return Entry(where, name, unicodedata.normalize("NFC", label), group_in(row), part)
+
+
+def _from_parquet(source: Place) -> Vectors | None:
+    with opened_parquet(SourceFile.of(source, source.name).buffer(), source.name) as file:
+        if image_column(schema := file.schema_arrow):
+            return None
+        table = file.read()
+    keys = {name: column_key(name) for name in schema.names if name != label_column(schema)}
+    blocks = {k: _numbers(table[n], n, source) for n, k in keys.items() if k not in _NOT_FEATURES}
+    if not (blocks and len(table)):
+        raise UserError(f"{source} holds neither images' bytes nor feature vectors.")
+    columns = [
+        f"{key}{number}" if block.shape[1] > 1 else key
+        for key, block in blocks.items()
+        for number in range(block.shape[1])
+    ]
+    about = {key: table[name].to_pylist() for name, key in keys.items() if key in _NOT_FEATURES}
+    entries = [
+        _entry(
+            f"{source.name}#{n}",
+            {k: str(v[n]) for k, v in about.items() if v[n] is not None},
+            label,
+        )
+        for n, label in enumerate(labels_of(table, schema))
+    ]
+    return Vectors(np.concatenate(list(blocks.values()), axis=1), columns, entries)
+
+
+def _numbers(column: pa.ChunkedArray, name: str, source: Place) -> np.ndarray:
+    """[row, width], of a column of numbers or of equally long lists."""
+    try:
+        cells = column.to_numpy()
+        values = np.stack(cells) if pa.types.is_nested(column.type) else cells[:, None]
+        return np.asarray_chkfinite(values, np.float32).reshape(len(cells), -1)
+    except (ValueError, TypeError):
+        raise UserError(
+            f"{source}: the column '{name}' does not hold finite numbers, as many in each row. "
+            "Correct it, or remove the column."
+        ) from None
+
+
+def labelled_rows(vectors: Vectors) -> tuple[list[int], dict[str, set[str]], list[Skipped]]:
+    """The rows that have a class, each class's parts, and the other rows."""
+    rows = [number for number, entry in enumerate(vectors.entries) if entry.label]
+    if not rows:
+        raise UserError("No row of the table has a class. Give it a column named 'label'.")
+    parts = by_rows([(str(row), vectors.entries[row]) for row in rows]).parts
+    unlabelled = (entry.path for entry in vectors.entries if not entry.label)
+    return rows, parts, [Skipped(path=name, reason="it has no label") for name in unlabelled]
+
+
+def write_vectors(vectors: Vectors, folder: Place, origin: Origin) -> None:
+    rows, parts, skipped = labelled_rows(vectors)
+    values, entries = vectors.values[rows], [vectors.entries[row] for row in rows]
+    classes, numbers = np.unique([str(entry.label) for entry in entries], return_inverse=True)
+    hashes, shards = pixel_hashes(values), list[str]()
+    for start in range(0, len(rows), step := rows_per_shard(values.shape[1:], 4)):
+        here = slice(start, start + step)
+        names, groups = ([getattr(e, key) for e in entries[here]] for key in ("path", "group"))
+        labels = numbers[here].tolist()
+        shards.append(
+            write_shard(folder, len(shards), values[here], labels, names, hashes[here], groups)
+        )
+    content = content_fingerprint(classes.tolist(), numbers, hashes.view(f"S{HASH_BYTES}")[:, 0])
+    split = default_split(classes.tolist(), parts)
+    Manifest(
+        kind="vectors",
+        fingerprint=fingerprint(content, [entry.group for entry in entries]),
+        shape=values.shape[1:],
+        columns=vectors.columns,
+        shards=shards,
+        classes=classes.tolist(),
+        split=split,
+        default_split=split,
+        origin=origin,
+        skipped=skipped,
+    ).write(folder)

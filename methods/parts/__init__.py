@@ -1,0 +1,1 @@
+"""What combines with any method: feature transforms and support augmenters."""

@@ -1,0 +1,1 @@
+"""Training the backbone on batches of images, before any episode."""

@@ -1,0 +1,1 @@
+"""Methods that use what a class means: its attributes, its name or its description."""

@@ -1,0 +1,1 @@
+"""Methods that put a classifier on a pre-trained backbone."""

@@ -1,0 +1,82 @@
+"""Classifiers that only measure distances to the support set."""
+
+import math
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from ...tasks.episodes import Support
+from ..backbones.backbone import Backbone
+from ..method import Method, MethodSettings
+from ..metric.protonet import ProtoNet, ProtoNetSettings
+from ..solvers import cosines, squared_distances
+
+
+class SimpleShotSettings(ProtoNetSettings):
+    name: str = "simpleshot"
+    scale: PositiveFloat | None = 10
+
+
+class SimpleShot(ProtoNet):
+    """Nearest centroid on centred unit features (Wang, Chao, Weinberger, van der Maaten, 2019)."""
+
+    Settings = SimpleShotSettings
+    family = "transfer"
+    needs_frozen_backbone = True
+    default_transforms = ("centre", "l2")
+    sweep_space = {"features.transforms": [["l2"], ["centre", "l2"], ["power", "centre", "l2"]]}
+
+
+class KNNSettings(MethodSettings):
+    name: str = "knn"
+    neighbours: PositiveInt = 5
+
+
+class KNN(Method):
+    """The nearest support examples vote. Of classes that tie, the one with the nearest wins."""
+
+    Settings = KNNSettings
+    family = "transfer"
+    needs_frozen_backbone = True
+    differentiable = False
+    default_transforms = ("l2",)
+    sweep_space = {"method.neighbours": [1, 3, 5, 9]}
+
+    def adapt(self, support: Support) -> Support:
+        return support
+
+    def predict(self, state: Support, query: Tensor) -> Tensor:
+        distances = squared_distances(query, state.inputs).masked_fill(
+            ~state.mask[:, None], math.inf
+        )
+        count = min(self.settings.neighbours, distances.shape[-1])
+        nearest = distances.topk(count, largest=False).indices
+        members = state.members.mT.to(query)[:, None].take_along_dim(nearest[..., None], 2)
+        # Together these bonuses are less than one vote.
+        bonuses = 0.25 * 0.5 ** torch.arange(count, device=query.device).to(query)
+        return ((members * (1 + bonuses[:, None])).sum(2) + 0.5).log()
+
+
+class MetaBaselineSettings(MethodSettings):
+    name: str = "meta-baseline"
+    scale: PositiveFloat = 10
+    """It is learnt, from here."""
+
+
+class MetaBaseline(Method):
+    """Meta-trains a pre-trained backbone on cosines to the class means (Chen et al., 2021)."""
+
+    Settings = MetaBaselineSettings
+    family = "transfer"
+    training_settings = ("scale",)
+
+    def __init__(self, backbone: Backbone, settings: MetaBaselineSettings, ways: int) -> None:
+        super().__init__(backbone, settings, ways)
+        self.scale = nn.Parameter(torch.tensor(float(settings.scale)))
+
+    def adapt(self, support: Support) -> Tensor:
+        return support.class_means(support.inputs)
+
+    def predict(self, state: Tensor, query: Tensor) -> Tensor:
+        return self.scale * cosines(query, state)

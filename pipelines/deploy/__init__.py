@@ -1,0 +1,1 @@
+"""From a few labelled images to a classifier that can be saved, exported and served."""

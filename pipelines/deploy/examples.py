@@ -1,0 +1,91 @@
+"""A classifier's support set, in the form that its model takes. No file is needed after this."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...data_prep.progress import Event, Report
+from ...data_prep.store import Skipped, pixel_hashes
+from ...methods.method import Method
+from ..features import images_at_once
+from .inputs import Item, arrays_of
+
+
+@dataclass(frozen=True)
+class Examples:
+    names: list[str]
+    labels: list[str]
+    hashes: list[str]
+    inputs: Tensor
+    """[example, ...]: features, or pixels as bytes for a method that adapts its backbone."""
+
+    def __add__(self, other: "Examples") -> "Examples":
+        """Copies within a class count once."""
+        lists = (getattr(self, key) + getattr(other, key) for key in ("names", "labels", "hashes"))
+        names, labels, hashes = lists
+        parts = [each.inputs for each in (self, other) if each.names] or [self.inputs]
+        first = {pair: n for n, pair in reversed(list(enumerate(zip(labels, hashes, strict=True))))}
+        return Examples(names, labels, hashes, torch.cat(parts)).only(sorted(first.values()))
+
+    def only(self, positions: list[int]) -> "Examples":
+        names, labels, hashes = (
+            [one[n] for n in positions] for one in (self.names, self.labels, self.hashes)
+        )
+        return Examples(names, labels, hashes, self.inputs[positions])
+
+
+NO_EXAMPLES = Examples([], [], [], torch.zeros(0))
+
+
+def device_of(method: Method) -> torch.device:
+    return method.backbone.mean.device
+
+
+def as_images(inputs: Tensor) -> Tensor:
+    """Bytes [image, side, side, channel] as a backbone takes them. Anything else is ready."""
+    return inputs.movedim(-1, 1) / 255 if inputs.dtype == torch.uint8 else inputs
+
+
+def batches_of(
+    items: list[Item], method: Method, stage: str, report: Report
+) -> Iterator[tuple[list[Item | Skipped], list[np.ndarray], Tensor]]:
+    """A few at a time: what became of each, the arrays that were read, and their `inputs`."""
+    backbone, device = method.backbone, device_of(method)
+    pairs, done = zip(items, arrays_of(items, backbone.preprocessing), strict=True), 0
+    report(Event(stage, 0, len(items)))
+    while chunk := list(islice(pairs, images_at_once(backbone, device))):
+        arrays = [array for _, array in chunk if not isinstance(array, Skipped)]
+        inputs = _stacked(arrays) if arrays else torch.zeros(0)
+        if arrays and not method.adapts_backbone:
+            with torch.no_grad():
+                inputs = backbone(as_images(inputs.to(device))).cpu()
+        yield (
+            [array if isinstance(array, Skipped) else item for item, array in chunk],
+            arrays,
+            inputs,
+        )
+        report(Event(stage, done := done + len(chunk), len(items)))
+
+
+def _stacked(arrays: Iterable[np.ndarray]) -> Tensor:
+    """Grey images get three channels, so that any two batches have one shape."""
+    each = [a.repeat(3, axis=-1) if a.shape[2:] == (1,) else a for a in arrays]
+    return torch.from_numpy(np.stack(each))
+
+
+def read_examples(
+    items: list[Item], method: Method, report: Report
+) -> tuple[Examples, list[Skipped]]:
+    outcomes, hashes, inputs = list[Item | Skipped](), list[str](), []
+    for fates, arrays, made in batches_of(items, method, "support", report):
+        outcomes += fates
+        hashes += [digest.tobytes().hex() for digest in pixel_hashes(arrays)]
+        inputs += [made] * bool(arrays)
+    kept = [each for each in outcomes if isinstance(each, Item)]
+    names, labels = [item.name for item in kept], [item.label for item in kept]
+    examples = Examples(names, labels, hashes, torch.cat(inputs or [NO_EXAMPLES.inputs]))
+    return examples, [each for each in outcomes if isinstance(each, Skipped)]

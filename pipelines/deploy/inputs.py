@@ -1,0 +1,160 @@
+"""Whatever a user hands to a classifier, as arrays that its model takes."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from ...data_prep.datasets import as_image
+from ...data_prep.errors import UserError, some
+from ...data_prep.files import place, scratch
+from ...data_prep.images import decode, fitted
+from ...data_prep.progress import Report
+from ...data_prep.reading import ahead, labelled_images, pixels_of
+from ...data_prep.sources import SourceFile, is_source, is_table
+from ...data_prep.store import Skipped, is_store
+from ...data_prep.vectors import Vectors, labelled_rows, read_vectors
+from ...methods.backbones.backbone import Preprocessing
+
+Input = Any
+"""A path, a file's bytes, a PIL image, or an array: an image, or a vector for a model of those."""
+Labelled = str | Path | Mapping[Any, Input | Sequence[Input]]
+"""A source with labels, or inputs by class."""
+_MOST_THREADS = 8
+
+
+class Item(NamedTuple):
+    name: str
+    content: Any
+    """A `SourceFile`, an `Input` that is no path, or why it is `Skipped`."""
+    label: str = ""
+
+
+def vector_columns(support: Labelled) -> list[str]:
+    """If these are feature vectors and no images, their columns."""
+    if not isinstance(support, Mapping):
+        vectors = read_vectors(place(support))
+        return vectors.columns if vectors else []
+    first: Any = next(iter(support.values()), None)
+    if isinstance(first, list | tuple) and first and not isinstance(first[0], Image.Image):
+        shape = np.shape(first[0])
+    else:
+        # A class's vectors make a matrix, and so does one grey image: but that holds bytes.
+        is_image = "uint8" in str(getattr(first, "dtype", ""))
+        shape = () if is_image else tuple(getattr(first, "shape", ()))[1:]
+    return [str(number) for number in range(shape[0])] if len(shape) == 1 else []
+
+
+def check_paths(inputs: Any) -> None:
+    """So that a mistyped one is found before a model is loaded."""
+    for one in inputs if isinstance(inputs, list | tuple) else [inputs]:
+        if isinstance(one, str | os.PathLike) and not place(os.fspath(one)).exists():
+            raise UserError(f"'{one}' does not exist. Check the path.")
+
+
+@contextmanager
+def labelled_items(support: Labelled, given: Preprocessing, report: Report) -> Iterator[list[Item]]:
+    with _Lister(given, report) as lister:
+        if not isinstance(support, Mapping):
+            yield lister.source(support, labelled=True)
+            return
+        by_class = {str(label): lister.items(each, f"{label}/") for label, each in support.items()}
+        for label in (label for label, items in by_class.items() if not (label and items)):
+            raise UserError(f"The class '{label}' needs a name and at least one example.")
+        yield [item._replace(label=label) for label, items in by_class.items() for item in items]
+
+
+@contextmanager
+def unlabelled_items(inputs: Any, given: Preprocessing, report: Report) -> Iterator[list[Item]]:
+    with _Lister(given, report) as lister:
+        yield lister.items(inputs)
+
+
+def arrays_of(items: list[Item], given: Preprocessing) -> Iterator[np.ndarray | Skipped]:
+    """For each: uint8 [size, size, 1 or 3], or float32 [width]."""
+    return ahead(partial(_array, given=given), items, min(os.cpu_count() or 1, _MOST_THREADS))
+
+
+class _Lister(ExitStack):
+    """Archives stay unpacked until it is closed."""
+
+    def __init__(self, given: Preprocessing, report: Report) -> None:
+        super().__init__()
+        self._given, self._report = given, report
+
+    def items(self, inputs: Any, prefix: str = "") -> list[Item]:
+        found = []
+        for number, one in enumerate([inputs] if self._is_one(inputs) else inputs):
+            is_path = isinstance(one, str | os.PathLike)
+            found += self.source(one) if is_path else [Item(f"{prefix}#{number}", one)]
+        return found
+
+    def source(self, text: Any, labelled: bool = False) -> list[Item]:
+        source, columns = place(os.fspath(text)), self._given.columns
+        check_paths(text)
+        if is_store(source):
+            raise UserError(f"{text} is a store. Give the images that it was prepared from.")
+        if vectors := read_vectors(source, () if labelled else columns):
+            return self._rows(vectors, text, labelled)
+        if columns:
+            raise UserError(f"This model takes a table of {some(columns)}, and {text} is none.")
+        if not (labelled or is_source(source)):
+            return [Item(str(text), SourceFile.of(source, str(text)))]
+        spool = self.enter_context(scratch()) / "spool"
+        images, layout = labelled_images(source, spool, self._report, labelled)
+        # A file's name should lead to it from the working directory, as the user's path does.
+        folder = "" if labelled else os.path.dirname(text) if is_table(source) else text  # noqa: PTH120
+        named = partial(os.path.join, folder)
+        found = [Item(named(one.name), one, layout.class_of[one.name]) for one in images]
+        return found + [Item(named(entry.path), entry) for entry in layout.skipped]
+
+    def _rows(self, vectors: Vectors, table: object, labelled: bool) -> list[Item]:
+        if not self._given.columns:
+            raise UserError(f"This model takes images, and {table} holds feature vectors.")
+        values = vectors.ordered(self._given.columns, table)
+        rows, _, skipped = labelled_rows(vectors) if labelled else (range(len(values)), {}, [])
+        found = [
+            Item(vectors.entries[n].path, values[n], vectors.entries[n].label or "") for n in rows
+        ]
+        return sorted(found, key=lambda item: item.label * labelled) + [
+            Item(s.path, s) for s in skipped
+        ]
+
+    def _is_one(self, inputs: Any) -> bool:
+        if isinstance(inputs, str | bytes | os.PathLike | Image.Image):
+            return True
+        shape = tuple(getattr(inputs, "shape", ()))
+        if self._given.columns:
+            return len(shape) == 1
+        return len(shape) == 2 or (len(shape) == 3 and (shape[-1] <= 4 or shape[0] in (1, 3)))
+
+
+def _array(item: Item, given: Preprocessing) -> np.ndarray | Skipped:
+    content = item.content
+    if isinstance(content, SourceFile):
+        content = pixels_of(content, given.size)
+    elif not isinstance(content, Skipped):
+        try:
+            content = (_vector if given.columns else _pixels)(content, given.size)
+        except Exception as error:  # Pillow's decoders fail in many types.
+            content = Skipped(path="", reason=str(error) or type(error).__name__)
+    return (
+        Skipped(path=item.name, reason=content.reason) if isinstance(content, Skipped) else content
+    )
+
+
+def _pixels(image: Input, size: int) -> np.ndarray:
+    if isinstance(image, bytes):
+        return decode(image, size)
+    return fitted(ImageOps.exif_transpose(as_image(image)), size)
+
+
+def _vector(values: Input, width: int) -> np.ndarray:
+    if (vector := np.asarray_chkfinite(values, np.float32)).shape != (width,):
+        raise ValueError(f"its shape is {vector.shape}, and the model takes {width} numbers")
+    return vector

@@ -1,0 +1,3 @@
+# Baseline++: the same with cosine heads.
+base: cifar-fs-baseline
+method: {name: baseline++}

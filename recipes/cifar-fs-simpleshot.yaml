@@ -1,0 +1,3 @@
+# SimpleShot on the features of cifar-fs-baseline.
+base: cifar-fs-baseline
+method: {name: simpleshot}
