@@ -6,13 +6,13 @@ PIP := $(BIN)/pip --disable-pip-version-check --quiet
 # Installation stays outside it.
 WRAP ?=
 
-.PHONY: demo test test-cluster lint bench install install-dev
+.PHONY: demo test test-cluster lint bench leaderboard install install-dev
 
 demo: install
 	$(WRAP) $(BIN)/metashot run
 
 # One process takes the tests that start Ray or a server, and the other the rest.
-test: lint
+test: lint $(VENV)/weights
 	$(WRAP) $(BIN)/pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
 
 # Everything that it starts is in namespaces of its own, and ends with it. The base folder is short
@@ -32,6 +32,9 @@ lint: install-dev
 
 bench: install-dev
 	$(WRAP) $(BIN)/python benchmarks/run.py $(BENCH_ARGS)
+
+leaderboard: install-dev
+	$(WRAP) $(BIN)/python benchmarks/leaderboard.py $(BOARD_ARGS)
 
 install: $(VENV)/installed
 install-dev: $(VENV)/installed-dev $(VENV)/installed-learn2learn $(VENV)/installed-easyfsl
@@ -63,6 +66,10 @@ $(VENV)/installed-learn2learn: | $(VENV)/installed-dev
 $(VENV)/installed-easyfsl: | $(VENV)/installed-dev
 	$(PIP) install --no-deps easyfsl==1.5.0
 	touch $@
+
+# The default model of `predict`. Without a connection, the test that needs it is skipped.
+$(VENV)/weights: | $(VENV)/installed
+	-$(BIN)/hf download --quiet timm/vit_small_patch14_dinov2.lvd142m model.safetensors && touch $@
 
 $(VENV)/seaweedfs: | $(VENV)/installed
 	command -v weed || micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge seaweedfs

@@ -1,4 +1,4 @@
-"""The transductive methods beside easyfsl, DeepEMD beside POT, learners beside learn2learn."""
+"""Methods on features beside easyfsl, DeepEMD beside POT, learners beside learn2learn."""
 
 import math
 import time
@@ -31,6 +31,10 @@ TRANSDUCTIVE = {
     "laplacian-shot": ("LaplacianShot", {"metashot": {"steps": 20}}),
     "bd-cspn": ("BDCSPN", {"metashot": {"keep": 0}}),
 }
+# easyfsl's Finetune takes 200 steps.
+HEADS = {
+    name: ("Finetune", {"metashot": {"steps": 200}}) for name in ("baseline", "baseline++", "rfs")
+}
 LEARNERS = {
     "anil": {"inner_steps": 5},
     "meta-sgd": {"inner_steps": 1},
@@ -58,9 +62,9 @@ def _random_features(store, width):
     return _frozen(store, nn.Flatten(), nn.Linear(math.prod(store.manifest.shape), width))
 
 
-def transductive(store, name, seconds, width=512):
+def on_features(store, name, seconds, width=512):
     """5-way 5-shot episodes a second, drawn and scored, from the same cached features."""
-    (theirs, variants), kind = TRANSDUCTIVE[name], METHODS[name]
+    (theirs, variants), kind = (TRANSDUCTIVE | HEADS)[name], METHODS[name]
     backbone, sampler = _random_features(store, width), _sampler(store, 5)
     fetch = feature_fetch(backbone, {sampler: 1}, Group(), lambda event: None, cache=True)
     with scratch() as folder:

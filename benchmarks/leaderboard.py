@@ -15,8 +15,9 @@ import torch
 import yaml
 
 from metashot.data_prep.cluster import ray_scope
+from metashot.data_prep.errors import UserError
 from metashot.data_prep.files import home, locked, scratch, staged_folder, write_file
-from metashot.data_prep.prepare import locate
+from metashot.data_prep.prepare import locate, prepare
 from metashot.data_prep.progress import silent
 from metashot.data_prep.reading import labelled_images
 from metashot.pipelines.memory import keep_freed_memory
@@ -29,12 +30,16 @@ from metashot.tuning.sweep import sweep
 HERE = Path(__file__).parent
 RESULTS = HERE / "leaderboard.json"
 SOURCES = ("omniglot", "cifar-fs", "eurosat", "cub", "attributes")
+STORED = ("omniglot", "cifar-fs")
 SCORE_KEYS = {"accuracy", "ci95", "episodes_fingerprint", "class_names", "data", "test_images"}
 
 
 class Board:
     def __init__(self, options):
-        self.options, self.tables = options, yaml.safe_load((HERE / "leaderboard.yaml").read_bytes())
+        self.options, self.tables = (
+            options,
+            yaml.safe_load((HERE / "leaderboard.yaml").read_bytes()),
+        )
         self.folder = home() / "leaderboard"
 
     @cache  # noqa: B019 (there is one board)
@@ -50,7 +55,10 @@ class Board:
         began = time.perf_counter()
         if any(k.startswith("sweep.") for k in settings):
             found = sweep(recipe, settings | {"sweep.concurrent": self.options["workers"]})
-            result, chosen = found.best, {"chosen": found.best.settings, "trials": len(found.trials)}
+            result, chosen = (
+                found.best,
+                {"chosen": found.best.settings, "trials": len(found.trials)},
+            )
         else:
             result, chosen = run(recipe, settings), {}
         print(f"{key}: {result.accuracy:.2%} in {time.perf_counter() - began:.0f} s", flush=True)
@@ -69,11 +77,15 @@ class Board:
 
     @cache  # noqa: B019
     def source(self, name, *part):
-        """With START and STOP, a folder of those images of each class, in order of their names."""
+        """With START STOP EVERY: a folder of those images, by name, of one in so many classes."""
         if not (given := self.options[name]):
             raise SystemExit(f"This row needs --{name}.")
         if not part:
-            return given
+            return (
+                given
+                if name not in STORED
+                else str(prepare(given, self.folder / name, split=name).folder)
+            )
         target, images = self.folder / "-".join([name, *part]), {}
         with locked(target), scratch() as spare:
             if not target.is_dir():
@@ -81,10 +93,13 @@ class Board:
                 for file in files:
                     images.setdefault(layout.class_of[file.name], []).append(file)
                 with staged_folder(target) as staging:
-                    for label, own in images.items():
+                    start, stop, every = map(int, part)
+                    for label, own in list(images.items())[::every]:
                         (staging / label).mkdir(parents=True)
-                        for number, file in enumerate(own[slice(*map(int, part))]):
-                            (staging / label / f"{number}{Path(file.name).suffix}").write_bytes(file.read())
+                        for number, file in enumerate(own[start:stop]):
+                            (staging / label / f"{number}{Path(file.name).suffix}").write_bytes(
+                                file.read()
+                            )
         return str(target)
 
     def record(self, key, result, chosen, against):
@@ -93,7 +108,11 @@ class Board:
         for number, score in enumerate(result.scores):
             entry = score.model_dump(include=SCORE_KEYS) | {"shots": score.protocol.shots}
             entry["test_seconds"] = round(score.test_seconds, 1)
-            if against and (other := against if "/" in against else f"{key.split('/')[0]}/{against}") != key:
+            if (
+                against
+                and (other := against if "/" in against else f"{key.split('/')[0]}/{against}")
+                != key
+            ):
                 entry["gain"] = _gain(result, self.result(other), number)
             row["scores"].append(entry)
         with locked(self.folder / "results"):
@@ -125,13 +144,19 @@ def main():
     board = Board(options := vars(parser.parse_args()))
     keep_freed_memory()
     torch.set_num_threads(options["workers"])
+    failed = False
     with ray_scope():
         for name, table in board.tables.items():
             for key in (f"{name}/{row}" for row in table["rows"]):
                 if re.search(options["only"], key):
-                    board.result(key)
+                    try:
+                        board.result(key)
+                    except UserError as error:  # The other rows are still worth having.
+                        print(f"{key}: {error}", flush=True)
+                        failed = True
     for page, text in pages.render(board.tables, json.loads(RESULTS.read_bytes())).items():
         (HERE.parent / "docs" / page).write_text(text, "utf-8")
+    raise SystemExit(failed)
 
 
 if __name__ == "__main__":

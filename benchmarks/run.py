@@ -66,8 +66,8 @@ def rows(options):
         "Preparing large JPEGs, CUB": partial(others.preparation, birds),
         "A one-step run": on("omniglot", others.one_step_run),
     }
-    for name in families.TRANSDUCTIVE:
-        found[f"{name} episodes"] = on("cifar-fs", families.transductive, name, seconds)
+    for name in families.TRANSDUCTIVE | families.HEADS:
+        found[f"{name} episodes"] = on("cifar-fs", families.on_features, name, seconds)
     found["deepemd episodes"] = on("cifar-fs", families.deepemd, seconds)
     for name in families.LEARNERS:
         for shape in ("Omniglot 5-way", "CIFAR-FS 5-shot"):

@@ -1,6 +1,7 @@
 """Decode one image file to the pixels that a store keeps."""
 
 import io
+import warnings
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -8,7 +9,10 @@ from PIL import Image, ImageOps
 RESIZE = "centre-crop, lanczos"
 MAX_FILE_BYTES = 256 * 2**20
 MAX_PIXELS = 120_000_000
+# Pillow warns from a lower limit than this, which is checked before any pixel is decoded.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
+_TOO_LARGE = f"more than {MAX_PIXELS:,} pixels"
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
@@ -26,10 +30,12 @@ def decode(data: bytes, size: int) -> np.ndarray:
     """uint8 [size, size, channel], upright, with one channel if the image has no colour."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except Image.DecompressionBombError:
+        raise ValueError(_TOO_LARGE) from None
     except Image.UnidentifiedImageError:
         raise ValueError(f"not an image in one of the formats {', '.join(_FORMATS)}") from None
     if image.width * image.height > MAX_PIXELS:
-        raise ValueError(f"more than {MAX_PIXELS:,} pixels")
+        raise ValueError(_TOO_LARGE)
     # A JPEG decodes at 1/2, 1/4 or 1/8 scale far faster; twice the target keeps the detail.
     image.draft(None, (2 * size, 2 * size))
     ImageOps.exif_transpose(image, in_place=True)

@@ -1,13 +1,15 @@
 import os
 import tarfile
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
-from helpers import free_port, patterns, write_folders, write_store
+from helpers import free_port, patterns, tiny_job, write_folders, write_store
 from metashot.data_prep.cluster import need_ray, ray_scope
+from metashot.pipelines.group import Group
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -17,7 +19,7 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(items):
     """Tests with Ray or a server mostly wait for a process, so the rest can run beside them."""
     for item in items:
-        on_ray = {"cluster", "private_clusters", "ui", "bucket"} & set(item.fixturenames)
+        on_ray = {"cluster", "private_clusters", "ui", "bucket", "server"} & set(item.fixturenames)
         item.add_marker(pytest.mark.xdist_group("ray" if on_ray else "rest"))
 
 
@@ -72,6 +74,18 @@ def store(tmp_path_factory):
 def folders(tmp_path_factory):
     """The images of `store`, as class folders."""
     return write_folders(tmp_path_factory.mktemp("folders") / "patterns", patterns(25, 12))
+
+
+@pytest.fixture(scope="session")
+def models(store, tmp_path_factory):
+    """A method's name -> the folder of a small 3-way model."""
+
+    @cache
+    def trained(method):
+        tiny_job(store, method).execute(folder := tmp_path_factory.mktemp("model"), Group())
+        return folder / "model"
+
+    return trained
 
 
 @pytest.fixture

@@ -10,7 +10,9 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+from huggingface_hub import try_to_load_from_cache
 from PIL import Image
 
 from metashot.data_prep.splits import default_split
@@ -22,7 +24,7 @@ from metashot.data_prep.store import (
     write_shard,
 )
 from metashot.methods.registry import METHODS
-from metashot.methods.transductive.inference import Inference
+from metashot.pipelines.extras import Extras
 from metashot.pipelines.job import Job
 from metashot.pipelines.recipe_files import load_recipe
 
@@ -118,18 +120,46 @@ _SMALL = {
     "reptile": {"method.inner_steps": 2, "method.test_inner_steps": 2},
     "semi-protonet": {"protocol.name": "semi-supervised", "protocol.unlabelled": 2},
 }
+_SEMANTIC = {"semantics.source": "attributes.csv"}
+_SMALL |= {
+    "aggregate": {"features.layers": [3]},
+    "finetune": {"method.steps": 2},
+    "pmf": {"method.steps": 2},
+    "semantic-modulation": _SEMANTIC,
+    "zero-shot-protonet": _SEMANTIC | {"method.width": 8},
+}
+SMALL_METHODS = [name for name, method in METHODS.items() if not method.needs_clip]
+DEFAULT_WEIGHTS = ("timm/vit_small_patch14_dinov2.lvd142m", "model.safetensors")
 _PRETRAINED = {k: v for k, v in TINY_METHODS["leo"].items() if k.startswith("pretrain.")}
 
 
 def tiny(method="protonet", changes=None):
     """Overrides that shrink the demo recipe to a fraction of a second."""
     own = TINY_METHODS.get(method) or {"method.name": method} | _SMALL.get(method, {})
-    untrained = _PRETRAINED | {"train.steps": 0} if issubclass(METHODS[method], Inference) else {}
+    untrained = _PRETRAINED | {"train.steps": 0} if trains_nothing(METHODS[method]) else {}
     return TINY | own | (changes or {}) | untrained
 
 
+def trains_nothing(method):
+    return not method.differentiable or method is METHODS["simpleshot"]
+
+
+def job_of(recipe, store):
+    """With made-up semantics, if it reads any."""
+    classes = store.manifest.classes if recipe.semantics_user else []
+    vectors = np.random.default_rng(0).random((len(classes), 4), np.float32)
+    return Job(
+        recipe, store, store.manifest.split, Extras(dict(zip(classes, vectors, strict=True)))
+    )
+
+
+def needs_weights(repository, file):
+    cached = isinstance(try_to_load_from_cache(repository, file), str)
+    return pytest.mark.skipif(not cached, reason=f"{repository} is not downloaded")
+
+
 def tiny_job(store, method="protonet", changes=None):
-    return Job(load_recipe("demo", tiny(method, changes)), store, store.manifest.split)
+    return job_of(load_recipe("demo", tiny(method, changes)), store)
 
 
 def marks(findings):

@@ -1,5 +1,7 @@
 """Small tasks on bare features, for checking a method's arithmetic."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 
@@ -8,7 +10,7 @@ from metashot.methods.registry import METHODS
 from metashot.tasks.episodes import Episodes, Support
 
 WAYS, SHOTS, QUERIES, CHANNELS, SIDE = 3, 2, 4, 6, 2
-WIDTH = CHANNELS * SIDE**2
+WIDTH, MEANING = CHANNELS * SIDE**2, 5
 
 
 class Features(nn.Module):
@@ -30,6 +32,7 @@ def build(name, network=None, **settings):
     kind = METHODS[name]
     method = kind(Backbone(network or Features(), inputs), kind.Settings(**settings), WAYS)
     method.expect_classes(7)
+    method.expect_semantics(MEANING)
     for weight in method.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
     return method.eval()
@@ -47,7 +50,9 @@ def task(shape=(WIDTH,), shots=(SHOTS,) * WAYS, seed=0):
         ]
 
     support = Support(*draw(shots), WAYS, (seed,), False, None, torch.tensor([[5, 0, 3]]))
-    return Episodes(support, *draw([QUERIES] * WAYS))
+    query = draw([QUERIES] * WAYS)
+    semantics = torch.randn(1, WAYS, MEANING, generator=random)
+    return Episodes(replace(support, semantics=semantics), *query)
 
 
 def images(**options):

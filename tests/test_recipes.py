@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import yaml
 
@@ -16,7 +18,10 @@ from metashot.tuning.space import Space
 def test_a_built_in_recipe_is_what_its_name_says_and_survives_being_saved(name, tmp_path):
     recipe = load_recipe(name)
     data = "mixed" if len(recipe.data.pairs) > 1 else recipe.data.split
-    assert name.removesuffix("-short") in ("demo", f"{data}-{recipe.method.name}")
+    assert re.sub("-(short|best|paper|pretrained)$", "", name) in (
+        "demo",
+        f"{data}-{recipe.method.name}",
+    )
     transductive = recipe.method_type.is_transductive(recipe.method)
     assert transductive == (recipe.method_type.family == "transductive")
     (tmp_path / "saved.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
@@ -25,7 +30,8 @@ def test_a_built_in_recipe_is_what_its_name_says_and_survives_being_saved(name, 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_has_a_recipe_a_sweep_space_and_its_settings_in_the_docs(method):
-    name = next(name for name in built_in() if name.endswith((f"glot-{method}", f"fs-{method}")))
+    own = f"(omniglot|cifar-fs|cub|eurosat)-{re.escape(method)}"
+    name = next(name for name in built_in() if re.fullmatch(own, name))
     assert Space(load_recipe(name)).dimensions
     sections = (ROOT / "docs/methods.md").read_text().split("\n### ")
     (section,) = (each for each in sections if method in each.partition("\n")[0].split(", "))

@@ -8,7 +8,19 @@ import ray
 import torch
 from safetensors.torch import load_file
 
-from helpers import TINY_METHODS, arguments, command, marks, patterns, tiny, tiny_job, write_store
+from helpers import (
+    SMALL_METHODS,
+    TINY_METHODS,
+    arguments,
+    command,
+    job_of,
+    marks,
+    patterns,
+    tiny,
+    tiny_job,
+    trains_nothing,
+    write_store,
+)
 from metashot.data_prep.errors import UserError
 from metashot.methods.registry import METHODS
 from metashot.pipelines.group import Group
@@ -25,11 +37,17 @@ def test_two_workers_reach_the_weights_of_one_in_float64(store, tmp_path, float6
     # Five tasks are 3 + 2 over the workers and 2 + 1 within one. One task leaves a worker idle.
     uneven = {"train.meta_batch": 5, "train.micro_batch": 2, "train.steps": 10}
     brief = {"train.steps": 3, "train.val_episodes": 2, "protocol.episodes": 4}
-    cases = {name: tiny(name, uneven | ({} if name in TINY_METHODS else brief)) for name in METHODS}
+    names = [name for name in SMALL_METHODS if name == "tim" or not trains_nothing(METHODS[name])]
+    cases = {name: tiny(name, uneven | ({} if name in TINY_METHODS else brief)) for name in names}
+    terms = {"mixup": 1, "cutmix": 1, "rotation": 1, "contrastive": 1, "augment": {"crop": 1}}
+    parts = {"pretrain": terms | {"distillations": 1}, "augmenter": {"name": "vae", "steps": 3}}
+    cases["parts"] = tiny("rfs", brief | parts | {"features.transforms": ["whiten"]})
     cases["variable"] = tiny(changes={"protocol.name": "meta-dataset", "protocol.episodes": 20})
     cases["idle"] = tiny("maml", {"train.meta_batch": 1})
     recipes = {name: load_recipe("demo", changes) for name, changes in cases.items()}
+    jobs = {name: job_of(recipe, store) for name, recipe in recipes.items()}
     source, split = store.folder, store.manifest.split
+    extras = {name: job.extras for name, job in jobs.items()}
 
     @ray.remote(max_calls=1)
     def work(rank):
@@ -40,14 +58,16 @@ def test_two_workers_reach_the_weights_of_one_in_float64(store, tmp_path, float6
         torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
         group = Group(rank, 2)
         for name, recipe in recipes.items():
-            findings = Job(recipe, Store(source), split).execute(tmp_path / "two" / name, group)
+            findings = Job(recipe, Store(source), split, extras[name]).execute(
+                tmp_path / "two" / name, group
+            )
             if group.leads:
                 (tmp_path / f"{name}.json").write_text(findings.model_dump_json())
 
     ray.get([work.remote(rank) for rank in range(2)])
 
     for name, recipe in recipes.items():
-        alone = Job(recipe, store, split).execute(tmp_path / "one" / name, Group())
+        alone = jobs[name].execute(tmp_path / "one" / name, Group())
         stage = "train" if recipe.train.steps else "pretrain"
         one, two = (
             load_file(tmp_path / f"{count}/{name}/checkpoints/{stage}-last.safetensors")

@@ -11,11 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import tiny, tiny_job
+from helpers import tiny, tiny_job, trains_nothing
 from metashot.data_prep.errors import UserError
 from metashot.data_prep.store import Store
 from metashot.methods.registry import METHODS
-from metashot.methods.transductive.inference import Inference
 from metashot.pipelines.group import Group
 from metashot.pipelines.identity import identity
 from metashot.pipelines.layout import Node
@@ -60,8 +59,8 @@ def test_the_default_spaces():
     assert space().recipe({"method.inner_steps": 2}).method.test_inner_steps == 6
     assert set(space(recipe="eurosat-protonet").dimensions) == {"method.normalize"}
     assert all(
-        ("train.lr" in method.sweep_space) != issubclass(method, Inference)
-        for method in METHODS.values()
+        ("train.lr" in method.sweep_space) != (trains_nothing(method) or name == "finetune")
+        for name, method in METHODS.items()
     )
 
 

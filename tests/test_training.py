@@ -8,12 +8,11 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.utils import parameters_to_vector
 
-from helpers import CPU, TINY_METHODS, marks, tiny_job
+from helpers import CPU, SMALL_METHODS, TINY_METHODS, marks, tiny_job
 from metashot.data_prep.errors import UserError
 from metashot.data_prep.store import Store
 from metashot.methods.backbones.backbone import Backbone
 from metashot.methods.method import accuracy
-from metashot.methods.registry import METHODS
 from metashot.pipelines.checkpoints import load_checkpoint
 from metashot.pipelines.features import feature_store
 from metashot.pipelines.group import Group
@@ -251,7 +250,7 @@ def test_a_damaged_or_newer_model_is_refused(store, tmp_path):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"mt-net", "reptile"}))
+@pytest.mark.parametrize("method", sorted({*SMALL_METHODS} - {"mt-net", "reptile"}))
 def test_a_gpu_reaches_the_weights_of_the_cpu(store, tmp_path, float64, method):
     """Those two draw from the device's own generator."""
     job = tiny_job(store, method)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...data_prep.errors import UserError, did_you_mean
+from .cached import cached_weights
 
 CLIP = "clip:"
 _TEXTS_AT_ONCE = 64
@@ -48,9 +49,10 @@ class Towers(nn.Module):
         super().__init__()
         (model, tag), config = _model_and_tag(name), clip_config(name)
         logging.getLogger("open_clip").setLevel(logging.ERROR)
+        cached = cached_weights(config.get("hf_hub"), "open_clip_model.safetensors")
         self.clip: Any = _library().create_model(
             model,
-            pretrained=tag if pretrained else None,
+            pretrained=(cached or tag) if pretrained else None,
             # OpenAI's weights need this activation, and open_clip would only warn.
             force_quick_gelu=config.get("quick_gelu", False),
             force_image_size=None if side == config["size"] else side,

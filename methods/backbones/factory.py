@@ -17,6 +17,7 @@ from ...data_prep.store import Store
 from ...tasks.pool import Pool
 from ..solvers import mlp
 from .backbone import Backbone, Precision, Preprocessing
+from .cached import cached_weights
 from .clip import CLIP, Towers, clip_config, is_clip
 from .columns import Columns
 from .convnets import SMALLEST_INPUT, conv4, resnet10, resnet12
@@ -225,10 +226,13 @@ def _published_network(settings: BackboneSettings, preprocessing: Preprocessing)
     import timm
 
     name = settings.name.removeprefix(TIMM)
-    fixed = getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False)
+    config = timm.models.get_pretrained_cfg(name)
+    fixed = getattr(config, "fixed_input_size", False)
+    cached = cached_weights(config.hf_hub_id, config.hf_hub_filename or "model.safetensors")
     return timm.create_model(
         name,
         pretrained=settings.pretrained,
+        pretrained_cfg_overlay={"file": cached, "custom_load": False} if cached else None,
         num_classes=0,
         in_chans=len(preprocessing.mean),
         img_size=preprocessing.input_size if fixed else None,

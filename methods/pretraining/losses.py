@@ -21,7 +21,7 @@ def mixed(
     from torchvision.transforms import v2
 
     kinds = ((v2.MixUp, mixup), (v2.CutMix, cutmix))
-    mix = v2.RandomChoice([kind(alpha=alpha) for kind, alpha in kinds if alpha])
+    mix = v2.RandomChoice([kind(alpha=float(alpha)) for kind, alpha in kinds if alpha])
     with seeded(seed, torch.device("cpu")):
         return mix(images, targets)
 

@@ -11,7 +11,7 @@ from ...tasks.episodes import Support
 from ..method import Method, MethodSettings
 from .solver import Problem, minimise
 
-_TOLERANCE, _MOST_MOMENTUM = 1e-4, 0.98
+_TOLERANCE, _MOST_MOMENTUM = 1e-6, 0.98
 
 
 class Linear(NamedTuple):

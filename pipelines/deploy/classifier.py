@@ -246,5 +246,7 @@ class Classifier:
         if method.adapts_backbone:
             inputs = backbone(as_images(inputs.to(device_of(method)))).cpu()
         # Earlier layers would blur it: they find all birds alike.
-        points = backbone.local(inputs).mean(-2)[:, : backbone.parts[0] if len(backbone.parts) > 1 else None]
+        points = backbone.local(inputs).mean(-2)[
+            :, : backbone.parts[0] if len(backbone.parts) > 1 else None
+        ]
         return points if backbone.preprocessing.vectors else F.normalize(points, dim=-1)

@@ -12,7 +12,18 @@ from ..tracking import connect, tracked
 from .classifier import Classifier
 
 _NEEDED = (
-    *("filelock", "numpy", "pandas", "pillow", "pot", "pyarrow", "pydantic", "pyyaml", "rich"),
+    *(
+        "filelock",
+        "huggingface_hub",
+        "numpy",
+        "pandas",
+        "pillow",
+        "pot",
+        "pyarrow",
+        "pydantic",
+        "pyyaml",
+        "rich",
+    ),
     *("safetensors", "scipy", "timm", "torch", "torchvision"),
 )
 _ARTIFACT = "classifier"
