@@ -3,16 +3,17 @@
 import textwrap
 
 COMMAND = """`make leaderboard BOARD_ARGS="--cub FOLDER --attributes FILE"` runs every row of
-`benchmarks/leaderboard.yaml` and writes this page. It resumes where it stopped, and `--only PATTERN`
-picks rows. `--omniglot`, `--cifar-fs` and `--eurosat` take local copies."""
-FIGURES = """Scores are percentages on test classes, 5-way and at 1 / 5 shots unless stated, with 95%
-intervals for these images. A gain is paired, on identical episodes. Each row is one training seed, and
-no interval covers another. Seconds are those of one core of an AMD EPYC with AVX-512, beside other
-work. T is transductive, and N uses the test classes' names or attributes."""
+`benchmarks/leaderboard.yaml` and writes this page. It resumes where it stopped, and
+`--only PATTERN` picks rows. `--omniglot`, `--cifar-fs` and `--eurosat` take local copies.
+
+Scores are percentages on test classes, 5-way and at 1 / 5 shots unless stated, with 95%
+intervals for these images. A gain is paired, on identical episodes. Each row is one training
+seed, and no interval covers another. Seconds are those of one core of an AMD EPYC with
+AVX-512, beside other work. T is transductive, and N uses the test classes' names or attributes."""
 HEADS = {
-    "leaderboard.md": f"# Leaderboard\n\n{COMMAND}\n\n{FIGURES} [Gains](gains.md) has each part's.",
-    "gains.md": "# What each part gains\n\nEach [part](parts.md) beside the same recipe without it. "
-    f"Settings are the defaults or the recipes', and none was tuned here.\n\n{COMMAND}\n\n{FIGURES}",
+    "leaderboard.md": f"# Leaderboard\n\n{COMMAND}\n[Gains](gains.md) has what each part adds.",
+    "gains.md": "# What each part gains\n\nEach [part](parts.md) beside the same recipe without "
+    f"it. No part's settings were tuned.\n\n{COMMAND}",
 }
 
 

@@ -65,7 +65,7 @@ def test_the_onnx_file_needs_only_onnxruntime(tutorial, tmp_path):
     (code,) = (text for kind, text in BLOCKS if "onnxruntime" in text and kind == "python")
     code += "print(json.dumps(dict(zip(classes, probabilities[0].tolist()))))"
     printed = subprocess.check_output([sys.executable, "-c", NO_TORCH + code], cwd=tmp_path)
-    assert json.loads(printed.splitlines()[-1]) == pytest.approx(expected.probabilities, abs=1e-4)
+    assert json.loads(printed.splitlines()[-1]) == pytest.approx(expected.probabilities, abs=1e-5)
     assert str(ROOT).encode() not in (folder / "birds.onnx").read_bytes()
 
 
