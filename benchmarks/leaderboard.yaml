@@ -262,9 +262,9 @@ semantics:
     data.source: $cub
     semantics.source: $attributes
     protocol: {shots: [1, 5], episodes: 1000}
-  against: none
+  against: no-synthesis
   rows:
-    none: {settings: {method.ablation: none}}
+    no-synthesis: {settings: {method.ablation: no-synthesis}}
     full: {}
     no-alignment: {settings: {method.ablation: no-alignment}}
     no-weighting: {settings: {method.ablation: no-weighting}}

@@ -19,8 +19,8 @@ from metashot.methods.backbones.backbone import Backbone, Preprocessing
 from metashot.methods.metric.protonet import ProtoNet, ProtoNetSettings
 from metashot.methods.optimisation.leo import LEO, LEOSettings
 from metashot.pipelines.group import Group
-from metashot.pipelines.recipe import Train
 from metashot.pipelines.scoring import score
+from metashot.pipelines.stage_settings import Train
 from metashot.pipelines.update import Updater
 from metashot.tasks.episodes import Support
 from metashot.tasks.pool import Pool

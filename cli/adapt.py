@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from .output import Json, print_json, progress
-from .predict import Changes, Model, Support, described
+from .predict import MEMORY, Changes, Model, Support, described
 
 
 def adapt(
@@ -22,10 +22,10 @@ def adapt(
     """Save a classifier. With --model CLASSIFIER, add to or remove from a saved one."""
     from ..pipelines.deploy.commands import adapt
     from ..pipelines.deploy.writing import summary_of
-    from ..pipelines.memory import keep_freed_memory
+    from ..pipelines.memory import explaining_memory, keep_freed_memory
 
     keep_freed_memory()
-    with progress() as report:
+    with progress() as report, explaining_memory(MEMORY):
         classifier = adapt(support, out, model, remove or [], changes or [], report)
     if as_json:
         print_json({"classifier": out, **summary_of(classifier)})

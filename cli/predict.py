@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..data_prep.errors import UserError
+from ..data_prep.errors import UserError, some
 from ..data_prep.progress import Report, note
 from .output import Json, progress
 
@@ -25,7 +25,8 @@ Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change the model: method.name=protonet."),
 ]
-_MOST_LISTED = 20
+_MOST_LISTED, _MOST_NAMED = 20, 10
+MEMORY = "Use fewer support images, or a smaller model."
 
 
 def predict(
@@ -50,11 +51,11 @@ def predict(
         raise UserError(f"{out} exists. Delete it, or choose another name.")
     from ..pipelines.deploy.commands import predict
     from ..pipelines.deploy.writing import WRITERS
-    from ..pipelines.memory import keep_freed_memory
+    from ..pipelines.memory import explaining_memory, keep_freed_memory
 
     keep_freed_memory()
     file = sys.stdout
-    with progress() as report, ExitStack() as stack:
+    with progress() as report, explaining_memory(MEMORY), ExitStack() as stack:
         classifier, found = predict(images, support, model, none_of_these, changes or [], report)
         report(note(described(classifier)))
         found = _naming_failures(found, report)
@@ -106,6 +107,8 @@ def described(classifier: "Classifier") -> str:
         low, high = found.interval
         accuracy = f"{found.expected_accuracy:.0%} (95% interval {low:.0%} to {high:.0%}), "
         accuracy += f"from {found.held_out} examples held out in turn"
+        if found.held_out_classes < len(classifier.classes):
+            accuracy += f", of only {found.held_out_classes} of the classes"
     kind = ", transductive: queries affect one another" * classifier.model.method.transductive
     notes = [
         ("mislabelled?", f"{s.path} looks like {s.looks_like} ({s.probability:.0%})")
@@ -114,10 +117,13 @@ def described(classifier: "Classifier") -> str:
     notes += [("skipped", f"{entry.path}: {entry.reason}") for entry in classifier.skipped]
     if len(notes) > _MOST_LISTED:
         notes[_MOST_LISTED:] = [("", f"and {len(notes) - _MOST_LISTED} more; --json lists all")]
+    count, classes = len(classifier.examples.names), classifier.classes
+    columns = card.preprocessing.columns
     return aligned(
         [
             ("model", f"{card.name} ({card.method.name} on {card.backbone.name}{kind})"),
-            ("support", f"{len(classifier.examples.names)} in {len(classifier.classes)} classes"),
+            ("support", f"{count} in {len(classes)} classes: {some(classes, _MOST_NAMED)}"),
+            *[("features", some(columns, _MOST_NAMED))] * bool(columns),
             ("expected accuracy", accuracy),
             *notes,
         ]

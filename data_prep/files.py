@@ -124,6 +124,8 @@ def staged_folder(target: AnyPlace) -> Iterator[AnyPlace]:
     staging, outdated = _beside(target, "partial"), _beside(target, "outdated")
 
     def clear() -> None:
+        if outdated.exists() and not target.exists():  # It was stopped between the two renames.
+            outdated.rename(target)
         shutil.rmtree(staging, ignore_errors=True)
         shutil.rmtree(outdated, ignore_errors=True)
 

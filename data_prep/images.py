@@ -19,6 +19,7 @@ _SUFFIXES = (
     *(".ppm", ".pgm", ".pbm"),
     # These are not decoded, but a user must hear that their pictures were left out.
     *(".heic", ".heif", ".avif", ".jp2", ".jxl", ".dcm", ".dng", ".cr2", ".nef", ".svg"),
+    *(".cr3", ".arw", ".raf", ".orf", ".rw2"),
 )
 
 
@@ -52,6 +53,10 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     """As mode L or RGB. Pillow's own conversion would clip deep images and ignore alpha."""
     if image.mode.startswith("I") or image.mode == "F":
         values, top = np.asarray(image), 1 if image.mode == "F" else 65535
+        if image.mode == "I" and image.format == "TIFF" and 0 < values.max() < 256:
+            raise ValueError(
+                "it has 32-bit pixels that are all under 256, so their scale is unknown"
+            )
         if not 0 <= values.min() <= values.max() <= top:
             raise ValueError(f"pixel values lie outside 0 to {top}, so their scale is unknown")
         return Image.fromarray((values * (255 / top)).round().astype(np.uint8))

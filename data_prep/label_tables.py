@@ -2,6 +2,7 @@
 
 import posixpath
 import unicodedata
+from functools import partial
 from typing import NamedTuple
 
 from .errors import UserError
@@ -82,6 +83,17 @@ def group_in(row: dict[str, str], columns: list[str] = GROUPS) -> str:
     return next((f"{c.removesuffix('id')} {row[c].removesuffix('.0')}" for c in known), "")
 
 
+def listed_paths(content: bytes, name: str) -> list[Entry]:
+    """Of any table that has a column of them."""
+    if not (table := read_table(content, name, partial(first_of, PATHS))):
+        raise UserError(
+            f"{name} has no rows under a header with the columns 'path' and 'label'. "
+            "Add one, and save it as CSV UTF-8."
+        )
+    column = first_of(PATHS, table.columns)
+    return [Entry(at, row[column].replace("\\", "/"), None, "", "") for at, row in table.rows]
+
+
 def required_listing(content: bytes, name: str) -> Listing:
     found = read_listing(content, name)
     if not found.entries or found.entries[0].label is None:
@@ -100,4 +112,5 @@ def _one_hot(columns: list[str]) -> list[str]:
 
 def _is_header(columns: list[str]) -> bool:
     says = first_of((*LABELS, *GROUPS), columns) or _one_hot(columns)
-    return bool(first_of(PATHS, columns) and says)
+    predicted = {"probability", "error"} <= set(columns)  # What `metashot predict` writes.
+    return bool(first_of(PATHS, columns) and says and not predicted)

@@ -14,7 +14,7 @@ from .sources import SourceFile
 from .store import Skipped
 from .tables import check_table_size, looks_like_table
 
-RULES = 1
+RULES = 2
 """Raise it when a source would be labelled otherwise, so that its store is rebuilt."""
 NOT_FOUND = "not found"
 Rows = list[tuple[str, Entry]]
@@ -77,14 +77,24 @@ def _tables_decide(labelled: Rows, folders: Layout) -> bool:
     """False if they only rename the class folders. Where neither is plain, it is an error."""
     held = [(folders.class_of.get(name, ""), entry) for name, entry in labelled]
     names = {folder for folder, _ in held}
+    if names == {""}:
+        raise UserError(
+            f"{held[0][1].where}: the table labels only images that are outside the class folders. "
+            "Give the table as the source to go by it, or move it out to go by the folders."
+        )
     if holds_no_class(names, alone=False):
         return True
     groups = {(folder, entry.group) for folder, entry in held}
     if len(groups) == len(names) and all(group for _, group in groups):
         return True  # A folder for each patient or video.
     first: dict[tuple[int, str | None], tuple[str, str | None]] = {}
+    spelt = {loosely(name): name for name in names}
     for folder, entry in held:
         pair = folder, entry.label
+        if (
+            meant := spelt.get(loosely(str(entry.label)), folder)
+        ) != folder and not meant.isdigit():
+            first[1, entry.label] = meant, meant  # No renaming gives one folder another's name.
         for other in (first.setdefault(side, pair) for side in enumerate(pair)):
             if other != pair:
                 raise UserError(
@@ -108,14 +118,19 @@ def _agreed(claims: Iterable[tuple[str, str, str]]) -> dict[str, str]:
     return found
 
 
-def by_rows(labelled: Rows) -> Layout:
+def check_spellings(classes: dict[str, str]) -> None:
+    """Refuse two spellings of one class. `classes` says where each was found."""
     spellings: dict[str, str] = {}
-    for spelt, where in {str(entry.label): entry.where for _, entry in labelled}.items():
+    for spelt, where in classes.items():
         if (first := spellings.setdefault(loosely(spelt), spelt)) != spelt:
             raise UserError(
                 f"{where}: the class '{spelt}' looks like '{first}'. "
                 "Spell them alike, or give them names that differ in more than case and spacing."
             )
+
+
+def by_rows(labelled: Rows) -> Layout:
+    check_spellings({str(entry.label): entry.where for _, entry in labelled})
     class_of = _agreed((name, str(entry.label), entry.where) for name, entry in labelled)
     return Layout(class_of, _parts(labelled, class_of))
 

@@ -40,7 +40,8 @@ def find_layout(names: Iterable[str]) -> Layout:
     marked = {path[0]: _division(path[0]) for path in nested.values()}
     count = sum(map(bool, marked.values()))
     # Beside train/ and test/, an extra/ is a division too. A lone train/ beside bus/ is not.
-    if count and (count == len(marked) or count >= max(2, len(marked) / 2)):
+    beside = sum(len(path) == 1 and not _division(path[0]) for path in paths.values())
+    if (count == len(marked) == 1 and beside < 2) or count >= max(2, len(marked) / 2):
         division = {folder: marked[path[0]] for folder, path in nested.items()}
         paths = _unwrap({folder: _below(path) for folder, path in nested.items()})
     classes = {f: unicodedata.normalize("NFC", "/".join(path)) for f, path in paths.items()}

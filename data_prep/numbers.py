@@ -9,7 +9,7 @@ from .errors import UserError
 from .tables import Row, Table
 
 _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-_GROUPED = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,]\d{3})+")
 
 
 def numbers_of(rows: Sequence[Row], columns: list[str], table: Table) -> np.ndarray:
@@ -18,24 +18,24 @@ def numbers_of(rows: Sequence[Row], columns: list[str], table: Table) -> np.ndar
     if not rows:
         raise UserError(f"{table.name} has no rows under its header.")
     found = np.empty((len(rows), len(columns)), np.float32)
-    # The first cell with a point, with a comma, and with a comma that cannot part thousands.
-    marks: dict[str, str] = {}
+    # For each mark, the first row that has it, and whether it must be one of decimals.
+    first, decimal = dict[str, str](), {"." if table.separator != ";" else ""}
     for number, (where, row) in enumerate(rows):
         cells = [row[column] for column in columns]
-        if "." in (whole := "".join(cells)):
-            marks.setdefault("point", where)
-        if "," in whole:
-            marks.setdefault("comma", where)
-            if any("," in cell and not _GROUPED.fullmatch(cell) for cell in cells):
-                marks.setdefault("decimal", where)
+        whole = "".join(cells)
+        for mark in (mark for mark in ".," if mark in whole):
+            first.setdefault(mark, where)
+            if mark not in decimal and any(mark in c and not _GROUPED.fullmatch(c) for c in cells):
+                decimal.add(mark)
         try:
             found[number] = np.asarray_chkfinite(cells, np.float32)
         except ValueError:
             found[number] = [_number(row[column], column, where) for column in columns]
-    if "comma" in marks and ("point" in marks or "decimal" not in marks):
+    if len(first) > 1 or first.keys() - decimal:
+        mark = "comma" if "," in first else "point"
         raise UserError(
-            f"{marks['comma']}: a comma in a number could mark decimals or thousands. "
-            "Write the numbers with a decimal point, and no mark between thousands."
+            f"{first.get(',') or first['.']}: a {mark} in a number could mark decimals or "
+            "thousands. Save it with commas between cells, and no mark between thousands."
         )
     return found
 

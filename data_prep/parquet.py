@@ -1,6 +1,7 @@
 """Read Parquet files of images, as Hugging Face's `datasets` writes them."""
 
 import json
+import math
 import posixpath
 import re
 import unicodedata
@@ -66,9 +67,11 @@ def labels_of(batch: Any, schema: pa.Schema) -> list[str]:
     def text(label: Any) -> str:
         if isinstance(label, list | dict):
             raise UserError(f"The column '{column}' holds several labels a row. Give each one.")
-        if label is None or (names and label < 0):
-            return ""
-        return unicodedata.normalize("NFC", str(names[label] if names else label).strip())
+        if isinstance(label, float):  # A data frame turns whole numbers into these, for a gap.
+            label = None if math.isnan(label) else int(label) if label.is_integer() else label
+        if names and isinstance(label, int):
+            label = names[label] if label >= 0 else None
+        return "" if label is None else unicodedata.normalize("NFC", str(label).strip())
 
     return list(map(text, batch[column].to_pylist()))
 

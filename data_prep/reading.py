@@ -11,7 +11,9 @@ import numpy as np
 from .errors import UserError
 from .files import Place
 from .images import MAX_FILE_BYTES, decode
+from .label_tables import listed_paths, required_listing
 from .labelling import NOT_FOUND, Labelling, label
+from .matching import Matcher
 from .progress import Report
 from .sources import SourceFile, is_table, list_files
 from .store import Skipped
@@ -27,13 +29,9 @@ def labelled_images(
 ) -> tuple[list[SourceFile], Labelling]:
     """By class and name. Unless `labelled`, all are in one class. `spool` is a scratch file."""
     found = list_files(source, spool, report)
-    if labelled:
-        layout = label(found, by_table=is_table(source))
-    else:
-        names = (file.name for file in found if not looks_like_table(file.name))
-        absent = label(found, by_table=True).skipped if is_table(source) else []
-        absent = [entry for entry in absent if entry.reason.startswith(NOT_FOUND)]
-        layout = Labelling(dict.fromkeys(names, UNLABELLED), {}, {}, absent, [])
+    if labelled and is_table(source):
+        required_listing(source.read_bytes(), source.name)
+    layout = label(found, by_table=is_table(source)) if labelled else _one_class(found, source)
     images = [image for image in found if image.name in layout.class_of]
     if not images and layout.skipped and layout.skipped[0].reason.startswith(NOT_FOUND):
         raise UserError(
@@ -49,6 +47,18 @@ def labelled_images(
             "'path' and 'label'. Pickled arrays are not read, because opening one can run code."
         )
     return sorted(images, key=lambda image: (layout.class_of[image.name], image.name)), layout
+
+
+def _one_class(found: list[SourceFile], source: Place) -> Labelling:
+    images = [file for file in found if not looks_like_table(file.name)]
+    names, absent = [image.name for image in images], []
+    if is_table(source):
+        matcher, entries = Matcher(images), listed_paths(source.read_bytes(), source.name)
+        matched = [(matcher.names(source.name, entry), entry) for entry in entries]
+        names = [name for each, _ in matched for name in each[:1]]
+        missing = (entry for each, entry in matched if not each)
+        absent = [Skipped(path=e.path, reason=f"{NOT_FOUND} ({e.where})") for e in missing]
+    return Labelling(dict.fromkeys(names, UNLABELLED), {}, {}, absent, [])
 
 
 def pixels_of(image: SourceFile, size: int) -> np.ndarray | Skipped:

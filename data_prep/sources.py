@@ -1,23 +1,19 @@
 """List the images and the tables of a folder or an archive, or the images that a table names."""
 
-import gzip
-import lzma
 import os
 import posixpath
 import shutil
-import tarfile
-import zipfile
-import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
+from .archives import DAMAGE, members
 from .errors import UserError
+from .file_names import is_data, is_hidden, is_wanted, printable_name, wanted_name
 from .files import Place, on_disk
 from .images import MAX_FILE_BYTES, looks_like_image
-from .label_tables import required_listing
+from .label_tables import listed_paths
 from .parquet import image_rows, looks_like_parquet
 from .progress import Event, Report
 from .s3 import S3Path
@@ -28,10 +24,6 @@ MAX_EXPANSION = 200
 """Image archives barely compress; one that grows by more than this, past 1 GiB, is refused."""
 _ALWAYS_ALLOWED = 2**30
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz")
-_DAMAGE = (
-    *(tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, lzma.LZMAError, zlib.error),
-    *(EOFError, RuntimeError),  # zipfile raises the second for a password.
-)
 
 
 class SourceFile(NamedTuple):
@@ -90,7 +82,7 @@ def signature(source: Place, alone: bool = False) -> str:
 
 def is_source(file: Place) -> bool:
     """Whether it may hold many images, and is not meant to be one."""
-    return file.is_dir() or file.name.lower().endswith(_ARCHIVES) or _is_data(file.name)
+    return file.is_dir() or file.name.lower().endswith(_ARCHIVES) or is_data(file.name)
 
 
 def list_files(source: Place, spool: Path, report: Report) -> list[SourceFile]:
@@ -131,7 +123,7 @@ def _files(source: Place, out: IO[bytes], report: Report) -> list[SourceFile]:
         if isinstance(source, Path):
             return [SourceFile(n, file, 0, _stat(file).st_size) for n, file in _on_disk(source)]
         folder, objects = _objects(source)
-        listed = ((_wanted_name(key), key, size) for key, (size, _) in objects.items())
+        listed = ((wanted_name(key), key, size) for key, (size, _) in objects.items())
         return [SourceFile(name, str(folder / key), 0, size) for name, key, size in listed if name]
     if looks_like_parquet(source.name):
         return [SourceFile.of(source, source.name)]
@@ -139,7 +131,7 @@ def _files(source: Place, out: IO[bytes], report: Report) -> list[SourceFile]:
     try:
         with on_disk(source) as copy, copy.open("rb") as archive:
             size = copy.stat().st_size
-            for name, length, member in _members(archive):
+            for name, length, member in members(archive):
                 images.append(SourceFile(name, out.name, out.tell(), length))
                 # One that is passed over counts too, since a tar must still inflate it.
                 _check_expansion(source, expanded := expanded + length, _limit(size))
@@ -148,7 +140,7 @@ def _files(source: Place, out: IO[bytes], report: Report) -> list[SourceFile]:
                 shutil.copyfileobj(member, out)
                 if len(images) % 1000 == 0:
                     report(Event("read archive", min(archive.tell(), size - 1), size))
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise UserError(
             f"{source} is not a readable zip or tar archive ({str(error).splitlines()[0]}). "
             "Give a complete archive without a password, or a folder of class folders."
@@ -159,7 +151,7 @@ def _files(source: Place, out: IO[bytes], report: Report) -> list[SourceFile]:
 
 def _named_by(table: Place) -> set[str]:
     """The paths of its images, from its folder."""
-    paths = (entry.path for entry in required_listing(table.read_bytes(), table.name).entries)
+    paths = (entry.path for entry in listed_paths(table.read_bytes(), table.name))
     return {posixpath.normpath(path) for path in paths if looks_like_image(path)}
 
 
@@ -176,32 +168,16 @@ def _on_disk(source: Path) -> list[tuple[str, str]]:
 def _objects(source: S3Path) -> tuple[S3Path, dict[str, tuple[int, str]]]:
     """The folder that the source's keys start from, and each one's size and ETag."""
     if not is_table(source):
-        return source, {k: v for k, v in source.files().items() if not k or _wanted_name(k)}
+        return source, {k: v for k, v in source.files().items() if not k or wanted_name(k)}
     folder, named = S3Path(posixpath.dirname(source.key)), _named_by(source)
     objects = folder.files()
     keys = named & objects.keys() or set(filter(looks_like_image, objects))
     return folder, {key: objects[key] for key in (source.name, *keys)}
 
 
-def _is_data(name: str) -> bool:
-    return looks_like_table(name) or looks_like_parquet(name)
-
-
-def _wanted(name: str) -> bool:
-    return looks_like_image(name) or _is_data(name)
-
-
-def _hidden(part: str) -> bool:
-    return part.startswith(".") or part == "__MACOSX"
-
-
 def _stat(file: str) -> os.stat_result:
     """Of a link's target; of the link itself if it is broken, which the decoder then reports."""
     return os.stat(file, follow_symlinks=os.path.exists(file))  # noqa: PTH110, PTH116
-
-
-def _printable(name: str) -> str:
-    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> list[tuple[str, str]]:
@@ -210,46 +186,11 @@ def _walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> list[
     if real in above:
         return []
     for entry in list(os.scandir(folder)):
-        if _hidden(entry.name):
+        if is_hidden(entry.name):
             continue
-        name = prefix + _printable(entry.name)
+        name = prefix + printable_name(entry.name)
         if entry.is_dir():
             found += _walk(Path(entry.path), f"{name}/", (*above, real))
-        elif _wanted(name):
+        elif is_wanted(name):
             found.append((name, entry.path))
     return found
-
-
-def _wanted_name(member: str) -> str | None:
-    parts = [
-        p for p in _printable(member).replace("\\", "/").split("/") if p not in ("", ".", "..")
-    ]
-    wanted = parts and _wanted(parts[-1]) and not any(map(_hidden, parts))
-    return "/".join(parts) if wanted else None
-
-
-def _members(archive: IO[bytes]) -> Iterator[tuple[str, int, IO[bytes]]]:
-    """(name, length, open file) of each image and table in a zip or tar archive."""
-    if tarfile.is_tarfile(archive):
-        with tarfile.open(fileobj=archive) as tar:
-            for entry in tar:
-                if entry.isdir() or not (name := _wanted_name(entry.name)):
-                    continue
-                try:
-                    member = tar.extractfile(entry)
-                except KeyError as error:
-                    raise tarfile.TarError(f"{name} links to a file outside it") from error
-                if member:
-                    length = entry.size if entry.isfile() else len(member.read(MAX_FILE_BYTES + 1))
-                    member.seek(0)
-                    yield name, length, member
-            # tarfile takes a damaged header for the end. Reading on also checks gzip's checksum.
-            rest = tar.fileobj.read(2**24)
-            if not rest or any(rest):
-                raise tarfile.TarError("it is damaged or cut short")
-        return
-    with zipfile.ZipFile(archive) as zipped:
-        for info in zipped.infolist():
-            if not info.is_dir() and (name := _wanted_name(info.filename)):
-                with zipped.open(info) as member:
-                    yield name, info.file_size, member

@@ -19,6 +19,7 @@ Row = tuple[str, dict[str, str]]
 
 class Table(NamedTuple):
     name: str
+    separator: str
     columns: list[str]
     """Their letters and digits alone, in lower case."""
     rows: Iterator[Row]
@@ -60,7 +61,9 @@ def read_table(content: bytes, name: str, is_header: Callable[[list[str]], objec
             raise UserError(f"{name} is not a UTF-8 table. Save it as CSV UTF-8.")
         for twice in (column for column, count in Counter(columns).items() if column and count > 1):
             raise UserError(f"{name} has two columns named '{twice}'. Rename one.")
-        return Table(name, columns, _rows(lines, separator, name, reader.line_num, columns))
+        return Table(
+            name, separator, columns, _rows(lines, separator, name, reader.line_num, columns)
+        )
     return None
 
 

@@ -29,7 +29,7 @@ from .store import (
 )
 from .tables import check_table_size, column_key, first_of, looks_like_table, read_table
 
-_NAMES = (*PATHS, "id", "name", "sample", "sampleid", "index", "indexlevel0")
+_NAMES = (*PATHS, "id", "name", "photo", "specimen", "sample", "sampleid", "index", "indexlevel0")
 _NOT_FEATURES = {*_NAMES, *LABELS, *GROUPS, "labels", "split", "unnamed0", ""}
 _NUMBERED_BESIDE_PATHS = 8
 
@@ -73,7 +73,7 @@ def read_vectors(source: Place, expected: Sequence[str] = ()) -> Vectors | None:
     # A list of images may have a few numbers too, such as a box.
     numbered = sum(column[-1].isdigit() for column in columns)
     listing = first_of(PATHS, table.columns) and numbered < _NUMBERED_BESIDE_PATHS
-    if not columns or (listing and not expected):
+    if len(columns) < 2 or (listing and not expected):
         return None
     rows, label = list(table.rows), first_of(LABELS, table.columns)
     entries = [_entry(where, row, row.get(label, "") if label else "") for where, row in rows]

@@ -60,6 +60,7 @@ class Method(nn.Module):
     """Whether it can only classify among as many ways as it was built for."""
     needs_semantics: ClassVar[bool] = False
     """Whether it reads `Support.semantics`."""
+    uses_support: ClassVar[bool] = True
     needs_clip: ClassVar[bool] = False
     reads_tokens: ClassVar[bool] = False
     """Whether the semantics are to be the tokens of a class's name."""
@@ -103,6 +104,11 @@ class Method(nn.Module):
 
     def expect_semantics(self, width: int) -> None:
         """Called next, if it `needs_semantics`, with the width of a class's vector."""
+
+    @classmethod
+    def adapts(cls, settings: Any) -> bool:
+        """What `adapts_backbone` is with these settings."""
+        return cls.adapts_backbone
 
     @classmethod
     def uses_names(cls, settings: Any) -> bool:

@@ -42,6 +42,11 @@ def write_bundle(recipe: Recipe, folder: Path) -> None:
         here = looks_like_table(file) and Path(file).expanduser().is_file()
         return sent(file) if here else _on_the_cluster(file)
 
+    if (start := recipe.backbone.start) and Path(start).exists() and not Path(start).is_absolute():
+        raise UserError(
+            f"Models are not sent with a job, so the cluster cannot see '{start}'. Give "
+            "backbone.start as a run's id, an s3:// URL or a full path on the cluster."
+        )
     target = recipe.pretrain.target
     recipe = recipe.replacing("data", **dict(recipe.data.mapped(_on_the_cluster, sent_split)))
     recipe = recipe.replacing("semantics", **dict(recipe.semantics.mapped(sent_if_a_table)))

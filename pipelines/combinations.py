@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 from ..data_prep.errors import UserError
 from ..data_prep.plugins import is_plugin
 from ..methods.backbones.clip import is_clip
-from ..methods.backbones.factory import FOR_VECTORS, BackboneSettings
+from ..methods.backbones.settings import FOR_VECTORS, BackboneSettings
 from ..methods.method import MethodSettings
 from ..methods.parts.augmenter import AugmenterSettings
 from ..methods.parts.composition import find_augmenter, transforms_of
 from ..methods.parts.transforms import TRANSFORMS, FeatureSettings
 from ..methods.pretraining.settings import Objective
 from ..methods.registry import find_method
-from ..methods.transfer.aggregate import Aggregate
+from ..methods.transfer.aggregate import NEEDS_SEVERAL, Aggregate
 from .semantics import Semantics
 
 if TYPE_CHECKING:
@@ -45,12 +45,12 @@ def check_parts(
             raise UserError(f"{reason}, so it cannot take {key}. Set {key}=null.")
 
     adapts = f"{name} adapts the backbone itself and has no fixed features"
-    refuse_any(kind.adapts_backbone, reading | making | moving, adapts)
+    refuse_any(kind.adapts(method), reading | making | moving, adapts)
     refuse_any(kind.needs_maps, reading | making, f"{name} compares the positions of one map")
     widening = {key: reading[key] for key in ("features.layers", "backbone.others")}
     refuse_any(kind.needs_clip, widening | moving, f"{name} needs CLIP's own space")
-    of_images = {key: reading[key] for key in ("features.layers", "features.views")}
-    refuse_any(backbone.name in FOR_VECTORS, of_images, f"{backbone.name} takes no images")
+    refuse_any(not kind.uses_support, making, f"{name} ignores the support set")
+    refuse_any(backbone.name in FOR_VECTORS, reading, f"{backbone.name} takes no images")
     opaque = is_clip(backbone.name) or is_plugin(backbone.name)
     refuse_any(opaque, {"features.layers": features.layers}, f"{backbone.name} shows no blocks")
     _refuse(
@@ -120,7 +120,20 @@ def _check_training(recipe: "Recipe") -> None:
             f"{part} is learnt in meta-training. Set train.steps, with a method that training can "
             "learn through, such as protonet or r2d2.",
         )
+        _refuse(
+            is_fitted and "untrained" in recipe.baselines,
+            f"The untrained baseline would have {part} unfitted. Set baselines=[].",
+        )
         learnt = part if is_learnt else learnt
+    _refuse(
+        kind.needs_semantics and recipe.frozen and not (learnt or kind.uses_names(recipe.method)),
+        f"{name} would train nothing that the test uses. Add the transform adapter, or set "
+        "backbone.frozen=false or method.at_test=true.",
+    )
+    _refuse(
+        kind.family == "transfer" and kind.adapts_backbone and recipe.backbone.frozen,
+        f"{name} tunes the backbone. Set backbone.frozen=false, and train.steps=0 not to train it.",
+    )
     _refuse(
         kind.needs_semantics and kind.differentiable and not trains,
         f"{name} learns what class semantics say about images. Set train.steps.",
@@ -132,7 +145,7 @@ def _check_training(recipe: "Recipe") -> None:
     several = recipe.features.layers or recipe.backbone.others or recipe.pretrain.has_columns
     _refuse(
         issubclass(kind, Aggregate) and not (several or recipe.backbone.start),
-        f"{name} weighs several sets of features. Set backbone.others or features.layers.",
+        NEEDS_SEVERAL,
     )
 
 
@@ -177,4 +190,13 @@ def _check_pretraining(recipe: "Recipe") -> None:
         backbone.name in FOR_VECTORS and (given.rotation or given.mixup or given.cutmix),
         "Feature vectors cannot be turned or mixed as images are. Leave those keys out.",
     )
+    _refuse(
+        given.rotation and recipe.data.rotations,
+        "With data.rotations no turn of an image is the upright one, so pretrain.rotation cannot "
+        "be learnt. Set data.rotations=false.",
+    )
+    idle = {"tie": given.sharing != "soft", "adversary": not given.target}
+    idle["temperature"] = not given.distillations
+    for key in (key for key in changed if idle.get(key)):
+        raise UserError(f"pretrain.{key} would change nothing, since its loss is off. Remove it.")
     _refuse(backbone.name == "identity", "identity has no weights. Set pretrain.steps=0.")

@@ -12,15 +12,16 @@ from ..data_prep.several import Source, join, source_and_class, sources_of
 from ..data_prep.splits import DEFAULT, PARTS, Split, all_classes, benchmark_of, resolve_split
 from ..data_prep.store import Store, is_store
 from ..data_prep.vectors import read_vectors
-from ..methods.backbones.factory import check_columns, choose_preprocessing
+from ..methods.backbones.preprocessing import check_columns, choose_preprocessing
 from ..tasks.families import keeps_to_alphabets
 from ..tasks.leaks import Policy
 from ..tasks.protocol import Protocol
+from .data_settings import Data
 from .exam import Exam
 from .group import Device, Group
 from .memory import explaining_memory
 from .model import Card
-from .recipe import Data, check_ways
+from .recipe import check_ways
 from .recipe_files import Overrides, flatten, parse_overrides
 from .recording import recording
 from .results import Result

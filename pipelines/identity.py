@@ -6,12 +6,14 @@ from typing import Any
 from ..data_prep.plugins import plugin_files
 from ..data_prep.schema import fingerprint
 from .job import Job
+from .recipe import Recipe
 from .recipe_files import flatten
 
 # These say where and how a run is computed, not what. The data are compared by content.
 FREE_TO_CHANGE = re.compile(
     r"report|data\.(source|split)|train\.(workers|threads|device)|\w+\.(micro_batch|checkpoint_seconds)"
 )
+DEFAULTS = flatten(Recipe().model_dump(mode="json", exclude={"method", "protocol"}))
 
 
 def identity(job: Job) -> dict[str, Any]:

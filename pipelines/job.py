@@ -11,7 +11,7 @@ from ..data_prep.schema import Schema
 from ..data_prep.several import Source, sources_of
 from ..data_prep.splits import Split
 from ..data_prep.store import Store
-from ..methods.backbones.factory import check_columns, choose_preprocessing
+from ..methods.backbones.preprocessing import check_columns, choose_preprocessing
 from ..methods.method import Method
 from ..methods.metric.protonet import ProtoNet, ProtoNetSettings
 from ..methods.parts.composition import fitted_parts
@@ -135,6 +135,8 @@ class Job:
         return Findings(stages=Stages(self, folder, group, report).pretrain().positions)
 
     def _target(self, store: Store) -> TargetSampler:
+        if store.manifest.columns != self.store.manifest.columns:
+            raise UserError("pretrain.target must be images as the source is, or have its columns.")
         held_out = (Pool(self.store, self.split, part, leaky=True) for part in ("val", "test"))
         withheld = np.concatenate([pool.image_ids() for pool in held_out])
         whole = Pool(store, Split(name="target", test=store.manifest.classes), "test")

@@ -56,9 +56,10 @@ def train(
             for number, measures in enumerate(updater.read(unread), done + 1 - len(unread)):
                 if measures is None:
                     kept = f" The last good checkpoint is {last}." if position.step else ""
+                    keys = "train" if name == "train" else "pretrain"
                     raise Diverged(
                         f"Training stopped before step {number} of {name}: its loss or gradient is "
-                        f"not finite. Lower {name}.lr or method.inner_lr, or set {name}.clip_norm."
+                        f"not finite. Lower {keys}.lr or method.inner_lr, or set {keys}.clip_norm."
                         + kept
                     )
                 recent.append(measures)

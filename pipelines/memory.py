@@ -27,12 +27,12 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def explaining_memory() -> Iterator[None]:
+def explaining_memory(remedy: str = REMEDY) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         # torch's CPU allocator has no error type of its own.
         typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if typed or "allocate memory" in str(error):
-            raise UserError(f"Out of memory. {REMEDY}") from error
+            raise UserError(f"Out of memory. {remedy}") from error
         raise

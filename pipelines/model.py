@@ -12,10 +12,12 @@ from safetensors.torch import load
 from ..data_prep.errors import UserError, check_version
 from ..data_prep.files import Place, place, staged_folder, write_file
 from ..data_prep.schema import Schema
+from ..data_prep.several import source_and_class
 from ..data_prep.splits import Split
 from ..methods.backbones.backbone import Preprocessing
-from ..methods.backbones.factory import BackboneSettings, make_backbone, other_backbones
+from ..methods.backbones.factory import make_backbone, other_backbones
 from ..methods.backbones.readout import Readout
+from ..methods.backbones.settings import BackboneSettings
 from ..methods.method import Method
 from ..methods.parts.augmenter import AugmenterSettings
 from ..methods.parts.composition import compose
@@ -64,6 +66,8 @@ class Card(Schema):
     train_seconds: float = 0
     earlier_classes: list[str] = []
     """Those that the model of `backbone.start` had trained or validated on."""
+    earlier_splits: list[str] = []
+    """Those that it had trained on."""
     history: list[str] = []
     """What else the weights have learnt from, in words."""
     temperature: float = 1
@@ -72,6 +76,11 @@ class Card(Schema):
     @property
     def seen_classes(self) -> list[str]:
         return [*self.training_classes, *self.validation_classes, *self.earlier_classes]
+
+    @property
+    def training_splits(self) -> set[str]:
+        sources = {source_and_class(name)[0] for name in self.training_classes}
+        return {*(self.split_names.get(s, self.split.name) for s in sources), *self.earlier_splits}
 
     @property
     def poolings(self) -> int:
@@ -89,6 +98,7 @@ class Card(Schema):
             "columns": self.columns,
             "stitched": self.stitched,
             "earlier_classes": sorted(set(self.seen_classes)),
+            "earlier_splits": sorted(self.training_splits),
             "pretrained_here": self.pretrained_here or own["pretrained_here"],
             "labelled_share": max(self.labelled_share, own["labelled_share"]),
             "history": [*self.history, *stages, *own["history"]],
@@ -96,7 +106,7 @@ class Card(Schema):
 
     def build(self, seed: int = 0, download: bool = True) -> Method:
         """The method before any training. `download` fetches published weights."""
-        pretrained = self.backbone.pretrained and download
+        pretrained = self.backbone.pretrained and download and not self.backbone.start
         kind, features = find_method(self.method.name), self.features
         settings = self.backbone.model_copy(
             update={"pretrained": pretrained, "poolings": self.poolings}

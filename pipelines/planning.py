@@ -7,6 +7,7 @@ from ..data_prep.files import place
 from ..data_prep.prepare import open_sources, open_unlabelled
 from ..data_prep.progress import Report, silent
 from ..data_prep.splits import Split
+from ..methods.backbones.settings import BackboneSettings
 from .combinations import check_recipe
 from .extras import Extras, Start
 from .job import Job
@@ -72,6 +73,11 @@ def _from_start(recipe: Recipe, start: Start) -> Recipe:
         raise UserError(
             f"backbone.start was trained on {size} px images, and data.size is "
             f"{recipe.data.size}. Set data.size=null."
+        )
+    if recipe.backbone.name not in (BackboneSettings().name, card.backbone.name):
+        raise UserError(
+            f"backbone.start is a {card.backbone.name}, not a {recipe.backbone.name}. "
+            "Set backbone.name=null."
         )
     shape = card.backbone.model_dump(exclude=_OWN_TO_A_START)
     shape |= {"poolings": card.poolings, "start": str(start.folder)}

@@ -1,51 +1,32 @@
 """The recipe: every setting of a run. docs/recipes.md describes the keys."""
 
-from collections.abc import Callable
-from itertools import zip_longest
 from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
     model_validator,
 )
 
-from ..data_prep.downloads import BENCHMARKS
 from ..data_prep.errors import UserError
-from ..data_prep.files import place
 from ..data_prep.schema import Schema
-from ..data_prep.splits import Split, benchmark_of, is_named
-from ..data_prep.store import LARGEST_SIZE, SMALLEST_SIZE
-from ..methods.backbones.factory import BackboneSettings
+from ..methods.backbones.settings import BackboneSettings
 from ..methods.method import Method, MethodSettings
 from ..methods.metric.protonet import ProtoNetSettings
 from ..methods.parts.augmenter import AugmenterSettings
 from ..methods.parts.composition import find_augmenter
 from ..methods.parts.transforms import FeatureSettings
-from ..methods.pretraining.settings import Objective
 from ..methods.registry import AnyMethodSettings, find_method
-from ..tasks.augment import Augment
-from ..tasks.families import keeps_to_alphabets
 from ..tasks.leaks import Policy
-from ..tasks.protocol import Protocol, protocol_named
+from ..tasks.protocol import ONLY_FOR_TESTING, Protocol
 from .combinations import check_recipe
-from .group import Device
+from .data_settings import Data
 from .semantics import Semantics
+from .stage_settings import Pretrain, Train
 from .sweep_settings import Sweep
 
-_MOST_SOURCES = 100
 _UNLABELLED = 5  # For each class in training, as Ren et al. have it.
 # The other protocols change only the test. These change what there is to learn from.
 _TRAINED_AS_TESTED = ("uneven", "meta-dataset", "semi-supervised")
-_ONLY_FOR_TESTING = ("open-set", "incremental")
-
-
-def _listed(given: Any) -> list[Any]:
-    return given if isinstance(given, list) else [given]
 
 
 def check_ways(method: MethodSettings, *protocols: Protocol) -> None:
@@ -55,145 +36,6 @@ def check_ways(method: MethodSettings, *protocols: Protocol) -> None:
             f"{method.name} classifies among a fixed number of ways, and the protocol "
             f"{changing[0]} changes it. Choose another protocol, or method.name=protonet."
         )
-
-
-class Data(Schema):
-    source: str | list[str] | None = None
-    """One or several. Default: download the benchmark that `split` names."""
-    split: str | list[str | None] | None = None
-    """One for each source."""
-    size: int | None = Field(None, ge=SMALLEST_SIZE, le=LARGEST_SIZE)
-    rotations: bool | None = None
-    """Count each quarter turn of a class as a class. Default: for the omniglot split only."""
-
-    @field_validator("source", "split")
-    @classmethod
-    def _holds_no_secret(cls, given: Any) -> Any:
-        for text in filter(None, _listed(given)):
-            place(text)
-        return given[0] if isinstance(given, list) and len(given) == 1 else given or None
-
-    @model_validator(mode="after")
-    def _paired(self) -> Self:
-        sources, splits = (len(_listed(each)) for each in (self.source, self.split))
-        if self.source and self.split and sources != splits:
-            raise UserError(
-                f"data.source lists {sources} and data.split {splits}. Give a split for each "
-                "source, as in data.split=[omniglot,null], or set data.split=null."
-            )
-        if max(sources, splits) > _MOST_SOURCES:
-            raise UserError(f"A recipe takes at most {_MOST_SOURCES} sources.")
-        return self
-
-    @property
-    def pairs(self) -> list[tuple[str | None, str | None]]:
-        """Each source with its split."""
-        return list(zip_longest(_listed(self.source), _listed(self.split)))
-
-    def mapped(self, source: Callable[[str], str], split: Callable[[str], str]) -> "Data":
-        """With each source that is a path, and each split that is a file, changed."""
-        changed = [
-            (
-                source(one) if one and one not in BENCHMARKS else one,
-                split(its) if its and not is_named(its) else its,
-            )
-            for one, its in self.pairs
-        ]
-        sources, splits = (list(each) if any(each) else None for each in zip(*changed, strict=True))
-        return Data.model_validate(dict(self) | {"source": sources, "split": splits})
-
-    def turned(self, split: Split, protocol: Protocol) -> bool:
-        if self.rotations is not None:
-            return self.rotations
-        return benchmark_of(split) == "omniglot" and not keeps_to_alphabets(protocol, "omniglot")
-
-
-class Stage(Schema):
-    """How a stretch of training is optimised and validated."""
-
-    steps: NonNegativeInt = 0
-    meta_batch: int = Field(2, ge=1, le=1_000_000)
-    """Tasks for each update, over all workers."""
-    micro_batch: PositiveInt | None = None
-    """Tasks that a worker holds in memory at once. Default: 1, all on features, or a GPU's fill."""
-    optimizer: Literal["adam", "sgd"] = "adam"
-    momentum: float = Field(0.9, ge=0, lt=1)
-    """Of sgd."""
-    lr: PositiveFloat = 1e-3
-    schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
-    warmup: float = Field(0, ge=0, lt=1)
-    """The fraction of the steps over which the rate rises to `lr`."""
-    weight_decay: NonNegativeFloat = 0
-    clip_value: PositiveFloat | None = None
-    clip_norm: PositiveFloat | None = None
-    augment: Augment = Augment()
-    validate_every: PositiveInt | None = None
-    """Steps between validations and checkpoints. Default: a tenth of the steps, at least 50."""
-    validate_at: list[PositiveInt] | None = None
-    """Steps to validate after, in place of that default. The last step always is one."""
-    checkpoint_seconds: PositiveFloat = 120
-    """Also write a checkpoint about this often."""
-    val_episodes: int = Field(500, ge=0, le=1_000_000)
-    """With 0, nothing is validated and the last weights are kept."""
-
-    @field_validator("val_episodes")
-    @classmethod
-    def _has_a_spread(cls, episodes: int) -> int:
-        if episodes == 1:
-            raise ValueError("give 0, or at least 2")
-        return episodes
-
-    def validates(self, done: int) -> bool:
-        """Whether a validation and a checkpoint follow the update numbered `done`, from 1."""
-        usual = max(50, self.steps // 10) if self.validate_at is None else self.steps
-        listed = done == self.steps or done in (self.validate_at or ())
-        return listed or done % (self.validate_every or usual) == 0
-
-    def step_at(self, tasks: int) -> int:
-        """The update after which about `tasks` have been seen."""
-        return max(1, round(tasks / self.meta_batch))
-
-
-class Pretrain(Objective, Stage):
-    images: int = Field(64, ge=2)
-    """The batch that stands for one task."""
-
-    @field_validator("target")
-    @classmethod
-    def _holds_no_secret(cls, target: str | None) -> str | None:
-        place(target or "")
-        return target
-
-    @property
-    def stage_names(self) -> list[str]:
-        later = (f"distil-{number}" for number in range(1, self.distillations + 1))
-        return ["pretrain", *later] if self.steps else []
-
-
-class Train(Stage):
-    steps: NonNegativeInt = 1000
-    meta_batch: int = Field(4, ge=1, le=1_000_000)
-    protocol: str | None = None
-    """The kind of training episodes."""
-    ways: int | None = Field(None, ge=2)
-    """This and the next three default to the protocol's."""
-    shots: PositiveInt | None = None
-    queries: PositiveInt | None = None
-    unlabelled: NonNegativeInt | None = None
-    workers: PositiveInt | None = None
-    """Default: one for each GPU, or else each core, and no more than a meta-batch has tasks."""
-    threads: PositiveInt | None = None
-    """For each worker. Default: 1, or the spare cores too if `workers` is left to the default."""
-    device: Device = "auto"
-    compile: bool | None = None
-    """Default: if the run is long enough to repay it."""
-
-    @field_validator("protocol")
-    @classmethod
-    def _trains(cls, name: str | None) -> str | None:
-        if name and (name := protocol_named(name)) in _ONLY_FOR_TESTING:
-            raise UserError(f"{name} episodes are for testing. Leave train.protocol out.")
-        return name
 
 
 Baseline = Literal["untrained", "centroid", "cosine-centroid"]
@@ -263,7 +105,7 @@ class Recipe(Schema):
     @property
     def val_shape(self) -> Protocol:
         name = self.protocol.name
-        return Protocol(**self._as("standard" if name in _ONLY_FOR_TESTING else name))
+        return Protocol(**self._as("standard" if name in ONLY_FOR_TESTING else name))
 
     def _as(self, name: str) -> dict[str, Any]:
         """The protocol's keys that mean the same in the protocol `name`."""

@@ -10,7 +10,7 @@ from ..data_prep.files import Place
 from ..data_prep.progress import Report, note, silent
 from ..data_prep.s3 import patiently
 from .group import Group
-from .identity import identity
+from .identity import DEFAULTS, identity
 from .job import Findings, Job
 from .planning import Planner
 from .recipe import Recipe
@@ -34,7 +34,7 @@ def run(recipe: str | Path = "demo", overrides: Overrides = (), report: Report =
 
 
 def run_job(job: Job, report: Report) -> Result:
-    with claimed(job.recipe.name, identity(job)) as (folder, earlier):
+    with claimed(job.recipe.name, identity(job), DEFAULTS) as (folder, earlier):
         if has_finished(folder, earlier, RESULT):
             report(note(f"The run '{job.recipe.name}' has finished before. Its result follows."))
             return Result.model_validate_json((folder / RESULT).read_bytes())

@@ -47,8 +47,13 @@ def run_folder(name: str, kind: str = "run") -> Place:
 
 
 @contextmanager
-def claimed(name: str, now: dict[str, Any], kind: str = "run") -> Iterator[tuple[Place, Record]]:
-    """The folder for the identity `now`, and its record, with a run id if it has started before."""
+def claimed(
+    name: str, now: dict[str, Any], defaults: dict[str, Any], kind: str = "run"
+) -> Iterator[tuple[Place, Record]]:
+    """The folder for the identity `now`, and its record, with a run id if it has started before.
+
+    A record from before a key existed had that key's value in `defaults`.
+    """
     folder = run_folder(name, kind)
     try:
         lock = locked(folder).acquire(timeout=0)
@@ -61,7 +66,7 @@ def claimed(name: str, now: dict[str, Any], kind: str = "run") -> Iterator[tuple
         if not record and any(folder.glob("[!.]*")):
             raise UserError(f"{folder} holds files, and they are not a {kind}. Give another name.")
         record = record or Record(identity=now)
-        before = record.identity
+        before = defaults | record.identity
         if changed := [key for key in before if key in now and before[key] != now[key]]:
             differences = "; ".join(f"{key} was {before[key]} and is {now[key]}" for key in changed)
             raise UserError(

@@ -1,5 +1,6 @@
 """The recipe's `semantics` section, and the vectors that it gives to classes."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -74,6 +75,14 @@ def meanings_of(
         if semantics.descriptions:
             described = _read(semantics.descriptions, read_descriptions, names)
             _require(described, [own[name] for name in needed], semantics.descriptions)
+        bare = {own[name] for name in needed} - described.keys()
+        if ids := [
+            name for name in bare if re.fullmatch(r"(n|class|label)? ?\d{2,}", words_of(name))
+        ]:
+            raise UserError(
+                f"The classes {some(ids)} are ids, which mean nothing to a text encoder. Give "
+                "them words in semantics.descriptions, or rename them."
+            )
         prompt = "{}." if tokens else semantics.prompt  # The words before the name are learnt.
         texts = (f"{prompt.replace('{}', words_of(n))} {described.get(n, '')}" for n in names)
         with explaining_weights(source):
@@ -83,7 +92,13 @@ def meanings_of(
         reader = read_attributes if looks_like_table(source) else read_word_vectors
         found = _read(source, reader, names)
     _require(found, [own[name] for name in needed], source)
-    return {name: found[bare] for name, bare in own.items() if bare in found}
+    first: dict[bytes, str] = {}
+    for name in (own[name] for name in needed):
+        if (other := first.setdefault(found[name].tobytes(), name)) != name:
+            raise UserError(
+                f"{source} gives '{other}' and '{name}' one vector. Tell them apart in it."
+            )
+    return {name: found[plain] for name, plain in own.items() if plain in found}
 
 
 def _read(file: str, reader: Callable[[Path, list[str]], dict], names: list[str]) -> dict:

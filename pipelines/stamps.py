@@ -1,10 +1,9 @@
 """Say what a model is, and how its training bears on a score."""
 
 from ..data_prep.plugins import is_plugin
-from ..data_prep.several import source_and_class
 from ..data_prep.splits import benchmark_of
-from ..methods.backbones.factory import is_published
 from ..methods.backbones.published import known_overlap, training_data
+from ..methods.backbones.settings import is_published
 from ..methods.registry import find_method
 from ..tasks.pool import Pool
 from ..tasks.protocol import PROTOCOLS, Protocol
@@ -47,7 +46,7 @@ def stamps_for(card: Card, test: EpisodeSampler, protocol: Protocol, leaks: list
             departures.append(
                 f"classes are so small that about {share:.0%} of episodes repeat a query"
             )
-    if card.training_classes and card.labelled_share > (protocol.labelled_share or 1):
+    if card.training_splits and card.labelled_share > (protocol.labelled_share or 1):
         departures.append(f"trained with {card.labelled_share:.0%} of the labels")
     overlap = next(filter(None, (known_overlap(n, pool) for n in card.backbone.published)), None)
     names = None
@@ -62,10 +61,7 @@ def _from_bscd(card: Card, pool: Pool, protocol: Protocol) -> list[str]:
         found.append("starts from published weights")
     if TARGET_IMAGES in card.history:
         found.append(f"trained on {TARGET_IMAGES}")
-    sources = {source_and_class(name)[0] for name in card.training_classes or card.earlier_classes}
-    if others := {card.split_names.get(one, card.split.name) for one in sources} - {
-        "mini-imagenet"
-    }:
+    if others := card.training_splits - {"mini-imagenet"}:
         found.append(f"trained on the split {', '.join(sorted(others))}, not mini-imagenet")
     for key in ("ways", "queries", "episodes"):
         if (value := getattr(protocol, key)) != (usual := PROTOCOLS[protocol.name][key]):

@@ -13,7 +13,7 @@ from ..methods.method import Method, accuracy
 from ..tasks.episodes import Episodes
 from .gpu import Replayed, Work, even_share, tasks_that_fit
 from .group import Group
-from .recipe import Stage
+from .stage_settings import Stage
 
 Load = Callable[[Sequence[int]], Episodes]
 """Task indices -> episodes."""

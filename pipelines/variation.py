@@ -11,7 +11,7 @@ from ..data_prep.schema import Schema
 from ..data_prep.splits import Split
 from ..methods.backbones.backbone import Precision, Preprocessing
 from ..methods.backbones.clip import CLIP
-from ..methods.backbones.factory import TIMM, BackboneSettings
+from ..methods.backbones.settings import TIMM, BackboneSettings
 from ..methods.method import Method
 from ..methods.parts.augmenter import AugmenterSettings
 from ..methods.parts.composition import own_weights, transforms_of
@@ -27,6 +27,7 @@ from .semantics import Meanings, Semantics, meanings_of
 DEFAULT = "default"
 _DEFAULT_BACKBONE = "timm:vit_small_patch14_dinov2.lvd142m"
 _DEFAULT_KEYS = {"features.layers": [6, 9, 12], "method.name": "auto"}
+_FIXED_BY_TRAINING = {"backbone.input_size", "features.examples", "augmenter.steps", "augmenter.lr"}
 _CHANGEABLE = {"name", "method", "features", "augmenter", "semantics"}
 
 
@@ -79,7 +80,7 @@ class Named:
             own |= {"features.layers": None} if self.backbone.name == "identity" else {}
         settings: Any = apply(schema, own | more, changes)
         unused = {f"method.{key}" for key in find_method(settings.method.name).training_settings}
-        unused |= {"backbone.input_size"} if self.saved else set()
+        unused |= _FIXED_BY_TRAINING if self.saved else set()
         if unused := unused & changes.keys():
             raise UserError(f"{some(unused)} cannot change after training. Use `metashot run`.")
         backbone = self.backbone_for(settings)
@@ -149,7 +150,8 @@ def check_fixed_ways(card: Card, ways: int) -> None:
 def _front(card: Card) -> object:
     """All that decides which features the parts and the method were trained on."""
     transforms = transforms_of(find_method(card.method.name), card.features)
-    return card.features.model_copy(update={"transforms": transforms}), card.backbone.others
+    shaping = card.features.model_dump(include={"layers", "power", "shrinkage"})
+    return transforms, shaping, card.backbone.others
 
 
 def meanings_for(card: Card, classes: list[str]) -> Meanings:

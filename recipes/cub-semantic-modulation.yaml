@@ -5,5 +5,5 @@ method: {name: semantic-modulation, normalize: true}
 train: {lr: 0.0003}
 sweep:
   space:
-    method.ablation: {grid: ["none", no-alignment, no-weighting, full, random-vectors]}
+    method.ablation: {grid: [no-synthesis, no-alignment, no-weighting, full, random-vectors]}
   rungs: 1

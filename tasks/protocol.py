@@ -27,6 +27,7 @@ PROTOCOLS: dict[str, dict[str, Any]] = {
     "bscd-fsl": {"ways": 5, "shots": [5, 20, 50], "queries": 15, "episodes": 600, "groups": False},
 }
 """The defaults that each one brings."""
+ONLY_FOR_TESTING = ("open-set", "incremental")
 _MOST_SHOT_COUNTS = 32
 
 

@@ -1,7 +1,9 @@
 """Small trees in the layouts that benchmarks come in, and tables of labels and groups."""
 
+import os
 import shutil
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -124,7 +126,7 @@ def write(folder, images, tables):
 
 
 def labels_of(source):
-    return label(list_files(source, None, silent), is_table(source))
+    return label(list_files(source, Path(os.devnull), silent), is_table(source))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -79,8 +79,10 @@ def test_classes_and_examples_come_and_go_without_the_old_images(models, support
     adapt(support, saved := tmp_path / "saved", models("protonet"))
     shutil.rmtree(support)
     more = write_folders(tmp_path / "more", [NEW[0, 4:6], NEW[1, :0], NEW[2, :0], NEW[3, :2]])
-    with pytest.raises(UserError, match="holds a classifier already"):
-        adapt(more, saved, models("protonet"))
+    adapt(more, other := tmp_path / "other", models("protonet"))
+    for model in (models("protonet"), other):
+        with pytest.raises(UserError, match="holds a classifier already"):
+            adapt(more, saved, model)
     adapt(more, saved, saved, remove=["class02", "class01/02.png"])
     whole = {"class00": NEW[0, :6], "class01": NEW[1, :2], "class03": NEW[3, :2]}
     changed, fresh = Classifier.load(saved), Classifier.fit(whole, models("protonet"))
@@ -95,6 +97,40 @@ def test_classes_and_examples_come_and_go_without_the_old_images(models, support
     with pytest.raises(UserError, match="no classifier: 'class00'"):
         adapt(None, more, saved)
     assert Classifier.load(saved).classes == fresh.classes
+
+
+def test_added_examples_find_their_class_and_keep_names_of_their_own(models, tmp_path):
+    write_folders(tmp_path / "old/Greek", NEW[:2, :2])
+    write_folders(tmp_path / "old/Latin", NEW[2:3, :2])
+    write_folders(tmp_path / "new/Greek", NEW[:1, 2:3])
+    old, name = Classifier.fit(tmp_path / "old", models("protonet")), "Greek/class00/00.png"
+    both, replaced = (old.add(tmp_path / "new", replacing=names) for names in ([], [name]))
+    assert both.classes == old.classes
+    assert sorted(both.remove(name).examples.hashes) == sorted(replaced.examples.hashes)
+    with pytest.raises(UserError, match="looks like 'Greek/class00'"):
+        old.add({"greek/class00": NEW[0, 5]})
+
+
+def test_a_save_that_is_stopped_between_its_renames_keeps_the_old_one(tmp_path, monkeypatch):
+    classifier, rename = Classifier.fit(gaussians(0, (2, 2, 2))[0]), type(tmp_path).rename
+    classifier.save(tmp_path / "saved")
+
+    def stopping(source, target):
+        if source.name == ".saved.partial":
+            raise KeyboardInterrupt
+        return rename(source, target)
+
+    monkeypatch.setattr(type(tmp_path), "rename", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        classifier.remove("c0").save(tmp_path / "saved")
+    assert Classifier.load(tmp_path / "saved").classes == classifier.classes
+
+
+def test_a_column_in_other_units_does_not_drown_the_rest():
+    support, _ = gaussians(0, (8, 8), gap=2, width=4)
+    random = np.random.default_rng(0)
+    wide = {name: np.c_[own, random.normal(3000, 500, 8)] for name, own in support.items()}
+    assert Classifier.fit(wide).diagnosis.expected_accuracy > 0.9
 
 
 def test_what_a_method_cannot_do_is_refused_with_the_way_round_it(models):
@@ -143,7 +179,9 @@ def test_a_mislabelled_example_is_named_and_one_shot_expects_nothing():
     support["c0"][2] = support["c1"][0] + 0.1
     suspect = Classifier.fit(support).diagnosis.suspects[0]
     assert (suspect.path, suspect.label, suspect.looks_like) == ("c0/#2", "c0", "c1")
-    assert Classifier.fit(gaussians(0, (1, 1))[0]).diagnosis.expected_accuracy is None
+    single = gaussians(0, (1, 1))[0]
+    found = Classifier.fit(single | {"copy": single["c0"]}).diagnosis
+    assert (found.expected_accuracy, found.suspects[0].looks_like) == (None, "c0")
 
 
 def test_the_temperature_minimises_the_loss_and_stays_finite_without_mistakes():

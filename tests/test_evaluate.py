@@ -11,7 +11,9 @@ from helpers import CPU, command, marks, patterns, tiny_job, write_store
 from metashot.data_prep.errors import UserError
 from metashot.data_prep.splits import Split
 from metashot.data_prep.store import Store
-from metashot.methods.backbones.factory import BackboneSettings, choose_preprocessing, make_backbone
+from metashot.methods.backbones.factory import make_backbone
+from metashot.methods.backbones.preprocessing import choose_preprocessing
+from metashot.methods.backbones.settings import BackboneSettings
 from metashot.pipelines.evaluate import evaluate
 from metashot.pipelines.group import Group
 from metashot.pipelines.model import Model

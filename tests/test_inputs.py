@@ -16,6 +16,7 @@ from PIL import Image
 from helpers import patterns, tiny
 from metashot.data_prep.errors import UserError
 from metashot.data_prep.images import decode
+from metashot.data_prep.layout import find_layout
 from metashot.data_prep.prepare import open_source, prepare
 from metashot.data_prep.vectors import read_vectors
 from metashot.pipelines.deploy.classifier import Classifier
@@ -96,6 +97,32 @@ def test_predict_reads_the_same_examples_from_every_layout(models, tmp_path, lay
         sorted(zip(each.labels, each.hashes, strict=True)) for each in (found.examples, expected)
     )
     assert next(pairs) == next(pairs)
+
+
+def test_tables_beside_class_folders_never_take_over_silently(models, tmp_path):
+    (tree(tmp_path) / "loose.png").write_bytes(encoded(PIXELS[0, 0] // 2))
+    (table := tmp_path / "t.csv").write_text("path,label,probability,error\nloose.png,NA,1,")
+    assert Classifier.fit(tmp_path, models("protonet")).classes == CLASSES
+    refusals = {
+        "loose.png,NA": "outside the class",
+        "007/my 007 0.PNG,NA\nNA/my NA 0.PNG,007": "disagree",
+    }
+    for rows, message in refusals.items():
+        table.write_text(f"path,label\n{rows}")
+        with pytest.raises(UserError, match=message):
+            Classifier.fit(tmp_path, models("protonet"))
+
+
+def test_a_table_of_queries_needs_no_labels_and_names_what_is_missing(models, tmp_path):
+    classifier = Classifier.fit(tree(tmp_path), models("protonet"))
+    (tmp_path / "ids.csv").write_text("image_id\nmy NA 1\ngone\n")
+    found = [(each.path, bool(each.error)) for each in classifier.stream(tmp_path / "ids.csv")]
+    assert found == [(f"{tmp_path}/NA/my NA 1.bmp", False), (f"{tmp_path}/gone", True)]
+
+
+def test_a_class_named_train_may_have_subfolders():
+    found = find_layout(["bus/1.png", "car/1.png", "train/steam/1.png", "train/diesel/1.png"])
+    assert set(found.class_of.values()) == {"bus", "car", "train/steam", "train/diesel"}
 
 
 def test_prepare_reads_parquet_as_predict_does_and_run_names_what_it_skips(cluster, tmp_path):

@@ -13,7 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from metashot.methods.backbones.backbone import Preprocessing
-from metashot.methods.backbones.factory import BackboneSettings, make_backbone
+from metashot.methods.backbones.factory import make_backbone
+from metashot.methods.backbones.settings import BackboneSettings
 from metashot.methods.memory.mann import shuffled
 from metashot.methods.solvers import sinkhorn
 from references import CHANNELS, SIDE, WAYS, WIDTH, build, images, logits_of, parts, task

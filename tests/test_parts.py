@@ -1,5 +1,8 @@
 """Feature transforms, readouts and support augmenters, alone and in recipes."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import timm
@@ -237,7 +240,8 @@ def test_simpleshot_is_a_composition_on_the_training_classes_mean(start, store):
     assert model.card.seen_classes
     assert evaluate(result.model, store.folder, ["report=false"]).accuracy == result.accuracy
     with pytest.raises(UserError, match="needs trained weights"):
-        evaluate(result.model, store.folder, ["features.views=2"])
+        evaluate(result.model, store.folder, ["features.layers=2"])
+    assert evaluate(result.model, store.folder, ["features.views=2", "report=false"]).run_id
 
 
 def test_a_starting_model_brings_what_it_has_seen(start, store, tmp_path):
@@ -248,11 +252,20 @@ def test_a_starting_model_brings_what_it_has_seen(start, store, tmp_path):
         from_start(start, store, data__size=32)
 
 
+def test_a_run_from_before_a_key_existed_refuses_another_value_for_it(start, store):
+    record = Path(from_start(start, store, name="old").folder, "run.json")
+    described = json.loads(record.read_text())
+    del described["identity"]["features.views"]
+    record.write_text(json.dumps(described))
+    assert from_start(start, store, name="old").name == "old"
+    with pytest.raises(UserError, match=r"features.views was 1 and is 2"):
+        from_start(start, store, name="old", features__views=2)
+
+
 def test_the_report_draws_synthetic_features_beside_real_ones(start, store):
     changes = {"augmenter__name": "vae", "augmenter__steps": 5, "augmenter__samples": 4}
     result = from_start(start, store, method__name="rfs", report=True, **changes)
-    with open(result.report, encoding="utf-8") as page:  # noqa: PTH123
-        assert page.read().count('class="synthetic"') == 4 * result.test_classes
+    assert Path(result.report).read_text().count('class="synthetic"') == 4 * result.test_classes
 
 
 def test_an_adapter_trains_on_a_frozen_backbone_and_resumes_to_the_same_score(store, tmp_path):
@@ -291,6 +304,10 @@ def test_an_adapter_trains_on_a_frozen_backbone_and_resumes_to_the_same_score(st
         ("cifar-fs-rfs", "method.name=coop", "needs CLIP"),
         ("cub-zero-shot-protonet", "train.steps=0", "Set train.steps"),
         ("cub-zero-shot-protonet", "semantics.descriptions=a.csv", "need a text encoder"),
+        ("cifar-fs-shot-free", "method.mode=lifelong features.views=2", "adapts the backbone"),
+        ("cub-zero-shot-protonet", "augmenter.name=noise", "ignores the support"),
+        ("cub-semantic-modulation", "features.transforms=l2", "nothing that the test uses"),
+        ("cifar-fs-rfs", "pretrain.rotation=1 data.rotations=true", "cannot be learnt"),
         ("demo", "pretrain.mixup=1", "would change nothing"),
         ("demo", "pretrain.steps=5 pretrain.contrastive=1", "Set pretrain.augment"),
         ("demo", "pretrain.steps=5 pretrain.labels=0", "nothing is learnt"),

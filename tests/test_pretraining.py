@@ -15,7 +15,8 @@ from metashot.data_prep.errors import UserError
 from metashot.data_prep.several import Source, join
 from metashot.methods.backbones.backbone import Preprocessing
 from metashot.methods.backbones.columns import CrossStitch
-from metashot.methods.backbones.factory import BackboneSettings, make_backbone
+from metashot.methods.backbones.factory import make_backbone
+from metashot.methods.backbones.settings import BackboneSettings
 from metashot.methods.pretraining import losses
 from metashot.methods.pretraining.objective import CosineHead, Pretraining
 from metashot.methods.pretraining.settings import Objective
@@ -24,8 +25,8 @@ from metashot.pipelines.extras import Extras
 from metashot.pipelines.group import Group
 from metashot.pipelines.job import Job
 from metashot.pipelines.model import Model
-from metashot.pipelines.recipe import Stage
 from metashot.pipelines.recipe_files import load_recipe
+from metashot.pipelines.stage_settings import Stage
 from metashot.pipelines.update import Updater
 from metashot.tasks.episodes import Episodes, Support
 

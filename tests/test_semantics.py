@@ -16,8 +16,8 @@ from metashot.methods.randomness import TaskNoise
 from metashot.pipelines import semantics
 from metashot.pipelines.evaluate import evaluate
 from metashot.pipelines.group import Group
-from metashot.pipelines.recipe import Stage
 from metashot.pipelines.recipe_files import load_recipe
+from metashot.pipelines.stage_settings import Stage
 from metashot.pipelines.update import Updater
 from metashot.tuning.space import Space
 from references import MEANING, WAYS, WIDTH, build, logits_of, parts, task
@@ -44,6 +44,7 @@ def test_an_attribute_table_is_read_however_it_was_saved(tmp_path, text):
     [
         ("class;a\ncat;1,250\n", "line 2: a comma in a number could mark decimals or thousands"),
         ("class;a;b\ncat;1.250;0,5\n", "decimals or thousands"),
+        ("class;a;b\ncat;1.250;987\n", "a point in a number"),
         ("class,a,b\ncat,1,\n", "line 2: the column 'b' holds ''"),
         ("class,a\ncat,nan\n", "not a finite number"),
         ("class,a\ncat,1\ncat,2\n", "line 3: the class 'cat' has a row already"),
@@ -173,7 +174,7 @@ def test_the_built_in_sweep_is_the_ablation():
     ablations = {
         point["method.ablation"] for point in Space(load_recipe("cub-semantic-modulation")).grid
     }
-    assert ablations == {"none", "no-alignment", "no-weighting", "full", "random-vectors"}
+    assert ablations == {"no-synthesis", "no-alignment", "no-weighting", "full", "random-vectors"}
 
 
 def test_only_names_at_test_time_are_stamped_and_asked_for(store, tmp_path):

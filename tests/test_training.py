@@ -17,8 +17,8 @@ from metashot.pipelines.checkpoints import load_checkpoint
 from metashot.pipelines.features import feature_store
 from metashot.pipelines.group import Group
 from metashot.pipelines.model import Model
-from metashot.pipelines.recipe import Stage
 from metashot.pipelines.scoring import score
+from metashot.pipelines.stage_settings import Stage
 from metashot.pipelines.update import Updater, rate_at
 from metashot.tasks.pool import Pool
 from metashot.tasks.sampler import EpisodeSampler

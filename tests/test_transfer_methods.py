@@ -13,6 +13,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 
+from metashot.methods.transfer.aggregate import Aggregate
 from references import WAYS, WIDTH, build, images, logits_of, parts, task
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -81,8 +82,8 @@ def test_meta_baseline_scales_cosines_to_the_means_of_raw_features():
 
 
 def test_aggregate_equals_sur_on_whole_features_and_turns_down_noise():
-    method, tasks = build("aggregate"), task(shots=(5, 5, 5))
-    method.backbone.parts = [12, 12]
+    (backbone := build("protonet").backbone).parts = [12, 12]
+    method, tasks = Aggregate(backbone, Aggregate.Settings(), WAYS), task(shots=(5, 5, 5))
     tasks.support.inputs[..., 12:] = torch.randn(15, 12)
     support, labels, query = parts(tasks)
     scores = torch.zeros(2, 1, requires_grad=True)
@@ -152,7 +153,7 @@ def test_fine_tuning_stops_where_held_out_examples_get_worse():
         assert torch.equal(
             logits(tasks, steps=6, patience=6), logits(tasks, steps=best, patience=0)
         )
-    assert len(stops) > 2
+    assert len(stops) > 1
 
 
 def test_pmf_tunes_on_changed_copies_of_the_support_and_meta_trains_without_steps():

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..data_prep.errors import Unavailable, UserError
 from ..data_prep.files import Place, home
 from ..data_prep.progress import Report, note
-from ..pipelines.identity import identity
+from ..pipelines.identity import DEFAULTS, identity
 from ..pipelines.job import Job
 from ..pipelines.layout import Layout
 from ..pipelines.run_folder import claimed
@@ -92,7 +92,7 @@ class Conductor:
 
     def _order(self, trial: Trial, job: Job, layout: Layout) -> Order:
         """Each trial has the folder of a run, so the winner is tested by resuming it."""
-        with claimed(job.recipe.name, identity(job)) as (folder, record):
+        with claimed(job.recipe.name, identity(job), DEFAULTS) as (folder, record):
             record = record.model_copy(update={"threads": layout.threads})
             record.write(folder)
         assignment = Assignment.of(job, folder, record, "validate")

@@ -19,7 +19,14 @@ from ..pipelines.sweep_settings import LISTED, MOST_TRIALS, RANGES, SPACE, Sweep
 Settings = dict[str, Any]
 """Values by dotted recipe key."""
 _USUAL_TRIALS = 20
-_PREPARED = ("method.name", "backbone.name", "backbone.others", "data.size", "pretrain.target")
+_PREPARED = (
+    "method.name",
+    "backbone.name",
+    "backbone.others",
+    "backbone.start",
+    "data.size",
+    "pretrain.target",
+)
 _TEST_STEPS = "method.test_inner_steps"
 _FIXED = {
     r"protocol\..*|leaks|data\.(source|split|rotations)|train\.val_episodes": (

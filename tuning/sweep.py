@@ -11,7 +11,7 @@ from ..data_prep.files import Place, write_file
 from ..data_prep.progress import Report, note, silent
 from ..data_prep.s3 import patiently
 from ..data_prep.schema import Schema
-from ..pipelines.identity import identity
+from ..pipelines.identity import DEFAULTS, identity
 from ..pipelines.job import Job
 from ..pipelines.launch import check_cluster, launch
 from ..pipelines.layout import cluster_nodes, wait_for_room
@@ -70,7 +70,7 @@ def sweep(
     """
     with ray_scope():
         plan = Plan(load_recipe(recipe, overrides), report)
-        with claimed(plan.name, _identity(plan), "sweep") as (folder, earlier):
+        with claimed(plan.name, _identity(plan), DEFAULTS, "sweep") as (folder, earlier):
             has_finished(folder, earlier, RESULT)  # It refuses another MLflow store.
             need_ray_and_mlflow()
             earlier.write(folder)
@@ -147,7 +147,7 @@ def _test_the_best(conductor: Conductor, folder: Place, report: Report) -> Winne
     while (best := conductor.ledger.ranking()[0]).scored:
         report(note(f"Trial {best.number} is the best on validation. It alone is tested."))
         job = conductor.plan.job_of(best)
-        with claimed(job.recipe.name, identity(job)) as (trial_folder, record):
+        with claimed(job.recipe.name, identity(job), DEFAULTS) as (trial_folder, record):
             record.recorded_in(str(best.run_id)).write(trial_folder)
         result = _attempt(job, report)
         if isinstance(result, str):

@@ -102,6 +102,16 @@ class Backbone(nn.Module):
         """Fix the weights and the running statistics."""
         return self.requires_grad_(False).eval()
 
+    def tunable(self) -> dict[str, nn.Parameter]:
+        """The weights that images pass through, frozen or not. CLIP has others."""
+        own = set(getattr(self.network, "tunable", self.network).parameters())
+        return {name: weight for name, weight in self.named_parameters() if weight in own}
+
+    def thaw(self) -> "Backbone":
+        for weight in self.tunable().values():
+            weight.requires_grad_()
+        return self
+
     def train(self, mode: bool = True) -> "Backbone":
         return super().train(mode and not self.frozen)
 

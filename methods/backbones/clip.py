@@ -58,6 +58,12 @@ class Towers(nn.Module):
             force_image_size=None if side == config["size"] else side,
         )
 
+        self.clip.requires_grad_(False).visual.requires_grad_()
+
+    @property
+    def tunable(self) -> nn.Module:
+        return self.clip.visual
+
     def forward(self, images: Tensor) -> Tensor:
         return self.clip.encode_image(images)
 

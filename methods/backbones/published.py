@@ -4,7 +4,7 @@ import re
 
 from ...tasks.pool import Pool
 from .clip import is_clip
-from .factory import TIMM
+from .settings import TIMM
 
 # A word of a timm tag -> the data, and the part of ImageNet that it includes.
 _DATA = {

@@ -79,6 +79,8 @@ def _from_layers(backbone: Backbone, images: Tensor, layers: list[int]) -> list[
             for block in network:
                 every.append(maps := block(maps))
             own, blocks = maps, every[:BLOCKS]
+        elif not hasattr(network, "forward_intermediates"):
+            raise UserError("This backbone does not show its blocks. Set features.layers=null.")
         else:
             last, blocks = network.forward_intermediates(maps, norm=True)
             own = network.forward_head(last)

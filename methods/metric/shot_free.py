@@ -42,10 +42,14 @@ class ShotFree(Method):
 
     def __init__(self, backbone: Backbone, settings: ShotFreeSettings, ways: int) -> None:
         super().__init__(backbone, settings, ways)
-        self.adapts_backbone = settings.mode == "lifelong"
+        self.adapts_backbone = self.adapts(settings)
         lift = torch.empty(settings.lifting * backbone.width, backbone.width)
         self.lift = nn.Parameter(nn.init.orthogonal_(lift))
         self.scale = nn.Parameter(torch.tensor(2.5))
+
+    @classmethod
+    def adapts(cls, settings: ShotFreeSettings) -> bool:
+        return settings.mode == "lifelong"
 
     def expect_classes(self, count: int) -> None:
         self.prototypes = nn.Parameter(F.normalize(torch.randn(count, len(self.lift))))

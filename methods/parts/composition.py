@@ -1,5 +1,6 @@
 """Backbone, then feature transforms, then a support augmenter, then any method on features."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -95,6 +96,12 @@ class Composed(Method):
         if self.augmenter:
             with seeded(seed, torch.device("cpu")), seeded(seed, device):
                 self.augmenter.fit(base._replace(features=features.flatten(-2)))
+
+    def embed(self, episodes: Episodes) -> Episodes:
+        return self.method.embed(episodes)
+
+    def calibrate(self, batches: Iterable[Tensor]) -> None:
+        self.method.calibrate(batches)
 
     def adapt(self, support: Support) -> Any:
         return self.method.adapt(self._enlarged(self._moved(support)))

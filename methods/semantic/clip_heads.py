@@ -28,7 +28,7 @@ class ZeroShotCLIP(Method):
     Settings: ClassVar[type[MethodSettings]] = ZeroShotCLIPSettings
     family = "semantic"
     needs_frozen_backbone = needs_semantics = needs_clip = True
-    differentiable = False
+    differentiable = uses_support = False
     sweep_space: ClassVar[dict[str, Any]] = {
         "semantics.prompt": ["{}", "a photo of a {}.", "a low resolution photo of a {}."]
     }
@@ -63,6 +63,7 @@ class TipAdapter(ZeroShotCLIP):
     """Adds a vote of the similar support images to zero-shot CLIP (Zhang et al., 2022)."""
 
     Settings = TipAdapterSettings
+    uses_support = True
     sweep_space = {"method.alpha": {"log_uniform": [0.5, 30]}, "method.beta": {"uniform": [1, 10]}}
 
     def adapt(self, support: Support) -> Cache:
@@ -101,7 +102,7 @@ class CoOp(ZeroShotCLIP):
     """Learns the words of the prompt on the support set (Zhou, Yang, Loy and Liu, 2022)."""
 
     Settings = CoOpSettings
-    reads_tokens = True
+    reads_tokens = uses_support = True
     sweep_space = {"method.context": [4, 16], "method.lr": {"log_uniform": [5e-4, 1e-2]}}
 
     def adapt(self, support: Support) -> Tensor:

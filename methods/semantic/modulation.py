@@ -16,11 +16,12 @@ from ..solvers import cosines, mlp
 _HIDDEN, _JUDGE_HIDDEN = 256, 16
 _CONTRAST_SCALE = 10
 _SCRAMBLE = 1000
+Ablation = Literal["full", "no-synthesis", "no-alignment", "no-weighting", "random-vectors"]
 
 
 class ModulationSettings(ProtoNetSettings):
     name: str = "semantic-modulation"
-    ablation: Literal["full", "none", "no-alignment", "no-weighting", "random-vectors"] = "full"
+    ablation: Ablation = "full"
     samples: int = Field(8, ge=1, le=1000)
     """For each class."""
     noise: NonNegativeFloat = 0.02
@@ -84,7 +85,7 @@ class SemanticModulation(ProtoNet):
 
     @classmethod
     def uses_names(cls, settings: Any) -> bool:
-        return settings.at_test and settings.ablation != "none"
+        return settings.at_test and settings.ablation != "no-synthesis"
 
     def expect_classes(self, count: int) -> None:
         self._classes = count
@@ -100,7 +101,7 @@ class SemanticModulation(ProtoNet):
     def _active(self) -> bool:
         given = self.settings
         due = self.progress >= given.warmup if self.training else given.at_test
-        return due and given.ablation != "none"
+        return due and given.ablation != "no-synthesis"
 
     def adapt(self, support: Support) -> Tensor:
         if not self._active:
@@ -122,7 +123,7 @@ class SemanticModulation(ProtoNet):
         return Outcome(loss, logits)
 
     def synthesised(self, support: Support) -> tuple[Tensor, Tensor] | None:
-        if support.semantics is None or self.settings.ablation == "none":
+        if support.semantics is None or self.settings.ablation == "no-synthesis":
             return None
         return support.inputs, self._synthesis(support).features
 

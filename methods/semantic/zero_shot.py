@@ -20,7 +20,7 @@ class ZeroShotProtoNet(Method):
 
     Settings = ZeroShotSettings
     family = "semantic"
-    needs_semantics = True
+    needs_semantics, uses_support = True, False
 
     def expect_semantics(self, width: int) -> None:
         self.of_images = nn.Linear(self.backbone.width, self.settings.width)

@@ -5,9 +5,13 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
+from ...data_prep.errors import UserError
 from ...tasks.episodes import Support
+from ..backbones.backbone import Backbone
 from ..method import Method, MethodSettings, cross_entropy
 from ..solvers import cosines
+
+NEEDS_SEVERAL = "aggregate weighs several sets of features. Set backbone.others or features.layers."
 
 
 class AggregateSettings(MethodSettings):
@@ -26,6 +30,11 @@ class Aggregate(Method):
     needs_frozen_backbone = True
     differentiable = False
     sweep_space = {"method.lr": {"log_uniform": [1, 100]}}
+
+    def __init__(self, backbone: Backbone, settings: AggregateSettings, ways: int) -> None:
+        super().__init__(backbone, settings, ways)
+        if len(backbone.parts) < 2:
+            raise UserError(NEEDS_SEVERAL)
 
     def adapt(self, support: Support) -> tuple[Tensor, Tensor]:
         """Each feature's weight [task, 1, width], and the weighted prototypes."""

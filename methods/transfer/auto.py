@@ -1,16 +1,18 @@
 """A ridge head whose layers and penalty are chosen by cross-validation on the support set."""
 
+from itertools import product
+
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from ...tasks.episodes import Support
+from ...tasks.episodes import PADDING, Support
 from ..method import MethodSettings, cross_entropy
 from ..solvers import solve
 from .heads import Fitted, Linear
 
 _SHARES, _PENALTIES = (0, 0.5, 0.9), (0.1, 1)
-_FEWEST_SHOTS = 3
+_FEWEST_SHOTS, _MOST_LOGITS = 3, 5_000_000
 
 
 class AutoSettings(MethodSettings):
@@ -39,45 +41,62 @@ class Auto(Fitted):
         weights = (members / members.sum(1, keepdim=True)).sum(2, keepdim=True) / support.ways
         mean, roots = weights.mT @ support.inputs, (weights * count).sqrt()
         rows, targets = (support.inputs - mean) * roots, (members - 1 / support.ways) * roots
-        spreads = self._by_piece(rows.square().sum(1, keepdim=True) / (count - 1)).clamp(min=1e-12)
+        variances = rows.square().sum(1, keepdim=True) / (count - 1)
+        share = self._first_share(variances, weights.mT @ support.inputs.square())
+        # Fitted on validation classes: there, few familiar examples left the head too unsure.
+        boost = given.scale * (1 + (1 - share).square() * support.ways / count)
 
+        scales = self._scales(variances, share)
+        head, leverage = _ridge(rows * scales, targets, given.penalty)
+        best = head.mT * scales
+        testable = (support.members.mT & (support.shots >= _FEWEST_SHOTS)[:, None]).any(2)
+        if not testable.any() or targets[0].numel() > _MOST_LOGITS:
+            return Linear(boost * best, boost * -mean @ best.mT)
+
+        def loss(scales: Tensor, head: Tensor, leverage: Tensor) -> Tensor:
+            """Exactly that of each example under the head that is fitted without it."""
+            left_out = targets - (targets - rows * scales @ head) / (1 - leverage - weights)
+            logits = given.scale * left_out / roots.clamp(min=1e-12)
+            mean_loss = cross_entropy(logits, support.labels.where(testable, PADDING))
+            return (mean_loss * testable.sum(1))[:, None, None]
+
+        least = loss(scales, head, leverage) - given.evidence
+        mixes = len(self.backbone.parts) > 1 or self.backbone.preprocessing.vectors
+        for other, penalty in product(_SHARES if mixes else (0,), _PENALTIES):
+            scales = self._scales(variances, torch.full_like(share, other))
+            head, leverage = _ridge(rows * scales, targets, penalty)
+            better = (found := loss(scales, head, leverage)) < least
+            best, least = (head.mT * scales).where(better, best), found.where(better, least)
+        return Linear(boost * best, boost * -mean @ best.mT)
+
+    def _first_share(self, variances: Tensor, squares: Tensor) -> Tensor:
+        """[task, 1, 1], from each feature's variance and mean square [task, 1, width]."""
+        if self.backbone.preprocessing.vectors:
+            # A column with most of the variance is in other units than the rest.
+            return (2 * variances.amax(-1, True) > variances.sum(-1, True)).to(variances)
         # A backbone maps images from far outside its training to nearly one direction, and then
         # its earlier layers tell them apart better.
-        own = self._by_piece(weights.mT @ support.inputs.square())[..., :1].clamp(min=1e-12)
-        share = (1 - spreads[..., :1] / own / given.familiar).clamp(min=0)
-        tried = _SHARES if len(self.backbone.parts) > 1 else (0,)
-        heads = [(share, given.penalty)]
-        # Fitted on validation classes: there, few familiar examples left the head too unsure.
-        boost = 1 + (1 - share).square() * support.ways / count
-        testable = (support.members.mT & (support.shots >= _FEWEST_SHOTS)[:, None]).any(2)
-        if testable.any():
-            heads += [(share * 0 + one, penalty) for one in tried for penalty in _PENALTIES]
-
-        best = least = None
-        for number, (share, penalty) in enumerate(heads):
-            scales = self._scales(spreads, share)
-            head, leverage = _ridge(rows * scales, targets, penalty)
-            # Exactly what the head would say of each example without it.
-            left_out = targets - (targets - rows * scales @ head) / (1 - leverage - weights)
-            labels = support.labels.where(testable, -1)
-            logits = given.scale * left_out / roots.clamp(min=1e-12)
-            loss = (cross_entropy(logits, labels) * testable.sum(1)).nan_to_num()[:, None, None]
-            loss, head = loss + given.evidence * bool(number), given.scale * head.mT * scales
-            if best is None or least is None:
-                best, least = head, loss
-            best, least = head.where(loss < least, best), loss.minimum(least)
-        assert best is not None
-        return Linear(best * boost, -mean @ best.mT * boost)
+        spread, length = (self._by_piece(each)[..., :1] for each in (variances, squares))
+        return (1 - spread / length / self.settings.familiar).clamp(min=0)
 
     def _by_piece(self, values: Tensor) -> Tensor:
-        return torch.stack([one.sum(-1) for one in values.split(self.backbone.parts, -1)], -1)
+        pieces = values.split(self.backbone.parts, -1)
+        return torch.stack([piece.sum(-1) for piece in pieces], -1).clamp(min=1e-12)
 
-    def _scales(self, spreads: Tensor, share: Tensor) -> Tensor:
-        """[task, 1, width]: it gives the later pieces together this `share` of the variance."""
+    def _scales(self, variances: Tensor, share: Tensor) -> Tensor:
+        """[task, 1, width], for a total variance of 1.
+
+        The later pieces together get `share` of it. A table's columns are standardised so far.
+        """
+        if self.backbone.preprocessing.vectors:
+            scales = variances.where(variances > 1e-12 * variances.amax(-1, True), 1) ** (
+                -share / 2
+            )
+            return scales * self._by_piece(variances * scales.square()).rsqrt()
         others = len(parts := self.backbone.parts) - 1
         shares = torch.cat([1 - share * bool(others), *[share / (others or 1)] * others], dim=-1)
-        widths = torch.tensor(parts, device=spreads.device)
-        return (shares / spreads).sqrt().repeat_interleave(widths, dim=-1)
+        widths = torch.tensor(parts, device=variances.device)
+        return (shares / self._by_piece(variances)).sqrt().repeat_interleave(widths, dim=-1)
 
 
 def _ridge(rows: Tensor, targets: Tensor, penalty: float) -> tuple[Tensor, Tensor]:

@@ -67,7 +67,7 @@ class _Tuning(Method):
         raise NotImplementedError
 
     def _start(self) -> Weights:
-        named = list(self.backbone.named_parameters())
+        named = list(self.backbone.tunable().items())
         matrices = [number for number, (_, weight) in enumerate(named) if weight.ndim > 1]
         first = matrices[-self.settings.layers :][0] if self.settings.layers else 0
         return {name: weight.detach().clone() for name, weight in named[first:]}

@@ -1,6 +1,5 @@
 """A model together with a support set."""
 
-import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...data_prep.errors import Diverged, UserError, did_you_mean, some
+from ...data_prep.errors import Diverged, UserError, some
 from ...data_prep.files import Place
+from ...data_prep.labelling import check_spellings
 from ...data_prep.progress import Report, silent
 from ...data_prep.store import Skipped
-from ...methods.backbones.factory import published_preprocessing, vector_preprocessing
+from ...methods.backbones.preprocessing import published_preprocessing, vector_preprocessing
 from ...tasks.episodes import Support
 from ...tasks.protocol import Protocol
 from ..features import images_at_once
@@ -25,7 +25,7 @@ from ..semantics import Meanings
 from ..variation import DEFAULT, Named, Variation, check_fixed_ways, meanings_for
 from .diagnosis import Centres, Diagnosis, diagnose
 from .examples import NO_EXAMPLES, Examples, as_images, batches_of, device_of, read_examples
-from .inputs import Item, Labelled, labelled_items, unlabelled_items, vector_columns
+from .inputs import Item, Labelled, into_classes, labelled_items, unlabelled_items, vector_columns
 from .storage import Stored, read_classifier, write_classifier
 
 MOST_TOGETHER = 5000
@@ -53,13 +53,14 @@ class Classifier:
         diagnosis: Diagnosis | None = None,
     ) -> None:
         self.model, self.examples, self.skipped = model, examples, list(skipped)
-        self.classes = list(dict.fromkeys(examples.labels))
+        self.classes = examples.classes
         if len(self.classes) < 2:
             raise UserError(
                 "A classifier needs two classes or more, and this has "
                 f"{some(self.classes) or 'none'}. Give a folder of images for each class."
             )
         check_fixed_ways(model.card, len(self.classes))
+        check_spellings(dict.fromkeys(self.classes, "In the support"))
         numbers = {name: number for number, name in enumerate(self.classes)}
         self._labels = torch.tensor([numbers[label] for label in examples.labels])
         new = [name for name in self.classes if name not in meanings]
@@ -100,21 +101,19 @@ class Classifier:
             seen = named.saved.seen_images if named.saved else NO_IMAGES
             return cls._with(Model(card, method, seen), NO_EXAMPLES, {}, items, report)
 
-    def add(self, support: Labelled, report: Report = silent) -> "Classifier":
-        """With more examples, of new classes or of its own."""
+    def add(
+        self, support: Labelled, report: Report = silent, replacing: Iterable[str] = ()
+    ) -> "Classifier":
+        """With more examples, of new classes or its own. `replacing` are removed first."""
+        kept = self.examples.without(replacing)
         with labelled_items(support, self.model.card.preprocessing, report) as items:
-            return self._with(self.model, self.examples, self.meanings, items, report)
+            known = set(kept.classes)
+            items = [into_classes(item, known) for item in items]
+            return self._with(self.model, kept, self.meanings, items, report)
 
     def remove(self, *names: str) -> "Classifier":
         """Without these classes, or examples as `examples.names` has them."""
-        own, unwanted = self.examples, {unicodedata.normalize("NFC", name) for name in names}
-        paths = [unicodedata.normalize("NFC", name) for name in own.names]
-        for name in sorted(unwanted - {*paths, *own.labels}):
-            hint = did_you_mean(name, [*self.classes, *paths])
-            raise UserError(f"The classifier has no class or example '{name}'. {hint}")
-        pairs = enumerate(zip(paths, own.labels, strict=True))
-        kept = [number for number, pair in pairs if unwanted.isdisjoint(pair)]
-        return Classifier(self.model, own.only(kept), self.meanings)
+        return Classifier(self.model, self.examples.without(names), self.meanings, self.skipped)
 
     def save(self, folder: str | Place) -> None:
         """It replaces an earlier classifier there, and nothing else."""
@@ -136,8 +135,7 @@ class Classifier:
             def holdout(kept: Tensor, held: Tensor) -> Tensor:
                 return self._logits(self._adapted(kept), inputs[held]).cpu()
 
-            named = self.examples.names, self.classes
-            self._diagnosis = diagnose(holdout, self._points, self._labels, *named, usual)
+            self._diagnosis = diagnose(holdout, self._points, self._labels, self.examples, usual)
         return self._diagnosis
 
     def predict(self, inputs: Any, none_of_these: bool = False) -> list[Prediction]:
@@ -245,8 +243,7 @@ class Classifier:
         method, backbone = self.model.method, self.model.method.backbone
         if method.adapts_backbone:
             inputs = backbone(as_images(inputs.to(device_of(method)))).cpu()
-        # Earlier layers would blur it: they find all birds alike.
-        points = backbone.local(inputs).mean(-2)[
-            :, : backbone.parts[0] if len(backbone.parts) > 1 else None
-        ]
+        points = backbone.local(inputs).mean(-2)
+        if len(backbone.parts) > 1:  # Earlier layers would blur it: they find all birds alike.
+            points = points[:, : backbone.parts[0]]
         return points if backbone.preprocessing.vectors else F.normalize(points, dim=-1)

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...data_prep.errors import UserError
-from ...data_prep.files import Place
+from ...data_prep.files import Place, locked, place
 from ...data_prep.progress import Report, silent
-from ..memory import explaining_memory
 from ..recipe_files import Overrides
 from ..variation import DEFAULT
 from .classifier import Classifier, Prediction
@@ -14,27 +13,30 @@ from .inputs import Labelled, check_paths
 from .storage import check_target, is_classifier
 
 
-@explaining_memory()
 def classifier_for(
     support: Labelled | None,
     model: str | Place | None = None,
     overrides: Overrides = (),
     report: Report = silent,
+    remove: Sequence[str] = (),
 ) -> Classifier:
-    """`model` adapted to `support`. If `model` is a saved classifier, `support` is added to it."""
+    """`model` adapted to `support`. A saved classifier loses `remove`, and then gains `support`."""
     if not (model and is_classifier(model)):
         if support is None:
             raise UserError(
                 f"{f'{model} is no saved classifier' if model else 'There are no classes'}. Give "
                 "--support FOLDER, with a folder for each class, or --model CLASSIFIER."
             )
-        return Classifier.fit(support, model or DEFAULT, overrides, report)
+        fitted = Classifier.fit(support, model or DEFAULT, overrides, report)
+        return fitted.remove(*remove) if remove else fitted
     if overrides:
         raise UserError(
             "A saved classifier keeps its settings. Adapt its model again to change them."
         )
     saved = Classifier.load(model)
-    return saved if support is None else saved.add(support, report)
+    if support is not None:
+        return saved.add(support, report, replacing=remove)
+    return saved.remove(*remove) if remove else saved
 
 
 def predict(
@@ -60,14 +62,12 @@ def adapt(
     report: Report = silent,
 ) -> Classifier:
     """Save a classifier at `out`. To change a saved one, give it as `model`."""
-    if is_classifier(target := check_target(out)) and not (model and is_classifier(model)):
-        raise UserError(
-            f"{out} holds a classifier already, whose examples would be lost. To add to it, give "
-            f"--model {out} too. To start anew, delete it or choose another folder."
-        )
-    classifier = classifier_for(support, model, overrides, report)
-    if remove:
-        skipped, classifier = classifier.skipped, classifier.remove(*remove)
-        classifier.skipped = skipped
-    classifier.save(target)
+    with locked(target := check_target(out)):
+        if is_classifier(target) and not (model and place(model) == target):
+            raise UserError(
+                f"{out} holds a classifier already, whose examples would be lost. To change it, "
+                f"give --model {out} too. To start anew, delete it or choose another folder."
+            )
+        classifier = classifier_for(support, model, overrides, report, remove)
+        classifier.save(target)
     return classifier

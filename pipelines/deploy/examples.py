@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...data_prep.errors import UserError, did_you_mean
 from ...data_prep.progress import Event, Report
 from ...data_prep.store import Skipped, pixel_hashes
 from ...methods.method import Method
 from ..features import images_at_once
-from .inputs import Item, arrays_of
+from .inputs import Item, arrays_of, composed
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,27 @@ class Examples:
     inputs: Tensor
     """[example, ...]: features, or pixels as bytes for a method that adapts its backbone."""
 
+    @cached_property
+    def classes(self) -> list[str]:
+        return list(dict.fromkeys(self.labels))
+
     def __add__(self, other: "Examples") -> "Examples":
-        """Copies within a class count once."""
-        lists = (getattr(self, key) + getattr(other, key) for key in ("names", "labels", "hashes"))
-        names, labels, hashes = lists
+        """Copies within a class count once, and a name that is taken gets the hash added."""
+        taken, pairs = set(self.names), zip(other.names, other.hashes, strict=True)
+        names = self.names + [f"{n} ({own[:8]})" if n in taken else n for n, own in pairs]
+        labels, hashes = self.labels + other.labels, self.hashes + other.hashes
         parts = [each.inputs for each in (self, other) if each.names] or [self.inputs]
         first = {pair: n for n, pair in reversed(list(enumerate(zip(labels, hashes, strict=True))))}
         return Examples(names, labels, hashes, torch.cat(parts)).only(sorted(first.values()))
+
+    def without(self, names: Iterable[str]) -> "Examples":
+        """Each of `names` is a class or an example."""
+        unwanted, own = set(map(composed, names)), list(map(composed, self.names))
+        for name in sorted(unwanted - {*own, *self.labels}):
+            hint = did_you_mean(name, [*self.classes, *own])
+            raise UserError(f"The classifier has no class or example '{name}'. {hint}")
+        pairs = enumerate(zip(own, self.labels, strict=True))
+        return self.only([number for number, pair in pairs if unwanted.isdisjoint(pair)])
 
     def only(self, positions: list[int]) -> "Examples":
         names, labels, hashes = (

@@ -1,6 +1,7 @@
 """Whatever a user hands to a classifier, as arrays that its model takes."""
 
 import os
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -37,17 +38,41 @@ class Item(NamedTuple):
 
 def vector_columns(support: Labelled) -> list[str]:
     """If these are feature vectors and no images, their columns."""
-    if not isinstance(support, Mapping):
-        vectors = read_vectors(place(support))
+    if isinstance(support, str | os.PathLike):
+        vectors = read_vectors(place(os.fspath(support)))
         return vectors.columns if vectors else []
-    first: Any = next(iter(support.values()), None)
+    first: Any = next(iter(_by_class(support).values()), None)
     if isinstance(first, list | tuple) and first and not isinstance(first[0], Image.Image):
         shape = np.shape(first[0])
+    elif len(shape := tuple(getattr(first, "shape", ()))) != 2 or "uint8" in str(first.dtype):
+        return []
+    elif shape[0] == shape[1] and 0 <= first.min() <= first.max() <= 1:
+        raise UserError(
+            "A square array in 0..1 could be one grey image or a class's feature vectors. Give "
+            "the image as [array], or the vectors as list(array)."
+        )
     else:
-        # A class's vectors make a matrix, and so does one grey image: but that holds bytes.
-        is_image = "uint8" in str(getattr(first, "dtype", ""))
-        shape = () if is_image else tuple(getattr(first, "shape", ()))[1:]
+        shape = shape[1:]
     return [str(number) for number in range(shape[0])] if len(shape) == 1 else []
+
+
+def _by_class(support: Any) -> Mapping[Any, Any]:
+    if not isinstance(support, Mapping):
+        raise UserError("The support must be one path, or a dictionary of examples by class.")
+    return support
+
+
+def composed(name: object) -> str:
+    """With its accents as class folders have them, on any system."""
+    return unicodedata.normalize("NFC", str(name))
+
+
+def into_classes(item: Item, classes: set[str]) -> Item:
+    """A folder that holds only Greek/alpha reads as the class alpha. This puts that right."""
+    folders = composed(item.name).split("/")[:-1]
+    longer = ("/".join(folders[start:]) for start in range(len(folders)))
+    found = (name for name in longer if name in classes and name.endswith(f"/{item.label}"))
+    return item._replace(label=next(found, item.label))
 
 
 def check_paths(inputs: Any) -> None:
@@ -60,13 +85,15 @@ def check_paths(inputs: Any) -> None:
 @contextmanager
 def labelled_items(support: Labelled, given: Preprocessing, report: Report) -> Iterator[list[Item]]:
     with _Lister(given, report) as lister:
-        if not isinstance(support, Mapping):
+        if isinstance(support, str | os.PathLike):
             yield lister.source(support, labelled=True)
             return
-        by_class = {str(label): lister.items(each, f"{label}/") for label, each in support.items()}
-        for label in (label for label, items in by_class.items() if not (label and items)):
-            raise UserError(f"The class '{label}' needs a name and at least one example.")
-        yield [item._replace(label=label) for label, items in by_class.items() for item in items]
+        found = []
+        for label, each in _by_class(support).items():
+            if not (composed(label) and (items := lister.items(each, f"{label}/"))):
+                raise UserError(f"The class '{label}' needs a name and at least one example.")
+            found += [item._replace(label=composed(label)) for item in items]
+        yield found
 
 
 @contextmanager
@@ -88,6 +115,8 @@ class _Lister(ExitStack):
         self._given, self._report = given, report
 
     def items(self, inputs: Any, prefix: str = "") -> list[Item]:
+        if hasattr(inputs, "columns"):
+            raise UserError("Give a data frame's numbers as an array, or save it as a table.")
         found = []
         for number, one in enumerate([inputs] if self._is_one(inputs) else inputs):
             is_path = isinstance(one, str | os.PathLike)
@@ -130,7 +159,8 @@ class _Lister(ExitStack):
             return True
         shape = tuple(getattr(inputs, "shape", ()))
         if self._given.columns:
-            return len(shape) == 1
+            is_list = isinstance(inputs, list | tuple) and inputs
+            return isinstance(inputs[0], int | float) if is_list else len(shape) == 1
         return len(shape) == 2 or (len(shape) == 3 and (shape[-1] <= 4 or shape[0] in (1, 3)))
 
 

@@ -84,10 +84,13 @@ def _traced(whole: _Whole, example: Tensor, name: str) -> Any:
 
 
 def _probes(classifier: Classifier) -> Tensor:
-    """Smooth noise, or for vectors the means of pairs of random ones."""
+    """Smooth noise. Vectors lie between the examples, where those are kept as they came."""
     given, random = classifier.model.card.preprocessing, torch.Generator().manual_seed(0)
     if given.vectors:
-        return torch.randn(_PROBES, given.size, generator=random)
+        if classifier.model.card.backbone.name != "identity":
+            return torch.randn(_PROBES, given.size, generator=random)
+        examples = classifier.examples.inputs
+        return examples[torch.randint(len(examples), (2, _PROBES), generator=random)].mean(0)
     coarse = torch.rand(_PROBES, 3, 7, 7, generator=random)
     smooth = F.interpolate(coarse, (given.size, given.size), mode="bilinear")
     return (255 * smooth).byte().movedim(1, -1).contiguous()

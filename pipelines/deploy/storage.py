@@ -9,6 +9,7 @@ from safetensors.torch import load
 
 from ...data_prep.errors import UserError, check_version, some
 from ...data_prep.files import Place, place, staged_folder, write_file
+from ...data_prep.s3 import S3Path
 from ...data_prep.schema import Schema
 from ..checkpoints import write_tensors
 from ..model import Model
@@ -50,6 +51,8 @@ def check_target(folder: str | Place) -> Place:
             f"Saving to {folder} would replace what is no classifier: {some(foreign)}. "
             "Choose a new or empty folder."
         )
+    if isinstance(target, S3Path) and is_classifier(target):
+        raise UserError(f"S3 cannot replace {folder} in one step. Save under another name.")
     return target
 
 
@@ -59,7 +62,7 @@ def write_classifier(stored: Stored, folder: str | Place) -> None:
     if stored.meanings:
         tensors["meanings"] = torch.stack(list(map(torch.from_numpy, stored.meanings.values())))
     described = _Description(
-        classes=list(dict.fromkeys(examples.labels)),
+        classes=examples.classes,
         diagnosis=stored.diagnosis,
         **{key: getattr(examples, key) for key in ("names", "labels", "hashes")},
     )

@@ -23,7 +23,8 @@ def summary_of(classifier: Classifier) -> dict[str, Any]:
         "method": card.method.name,
         "transductive": classifier.model.method.transductive,
         "classes": dict(shots),
-        **diagnosis.model_dump(include={"expected_accuracy", "interval", "held_out", "suspects"}),
+        "columns": card.preprocessing.columns,
+        **diagnosis.model_dump(exclude={"temperature", "farthest"}),
         "skipped_support": [entry.model_dump() for entry in classifier.skipped],
     }
 
