@@ -13,7 +13,7 @@ AVX-512, beside other work. T is transductive, and N uses the test classes' name
 HEADS = {
     "leaderboard.md": f"# Leaderboard\n\n{COMMAND}\n[Gains](gains.md) has what each part adds.",
     "gains.md": "# What each part gains\n\nEach [part](parts.md) beside the same recipe without "
-    f"it. No part's settings were tuned.\n\n{COMMAND}",
+    f"it. Settings are the defaults or the recipes'.\n\n{COMMAND}",
 }
 
 

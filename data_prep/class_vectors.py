@@ -28,7 +28,8 @@ def read_attributes(file: Path, classes: Iterable[str]) -> dict[str, np.ndarray]
     """A vector for each of `classes` that the table has: a row is a class and its numbers."""
     table, column = _with_names(file, ())
     rows = list(table.rows)
-    values = numbers_of(rows, [other for other in table.columns if other != column], table)
+    # By name, so that a trained model meets the same vectors in a table that was rearranged.
+    values = numbers_of(rows, sorted(set(table.columns) - {column}), table)
     named = ((where, row[column], each) for (where, row), each in zip(rows, values, strict=True))
     return _matched(named, classes)
 

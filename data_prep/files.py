@@ -34,6 +34,12 @@ def place(text: str | Place) -> Place:
     return S3Path("/".join(part for part in rest.split("/") if part))
 
 
+def checked_path(text: str) -> str:
+    """As a recipe should hold it: without credentials, and without Windows's backslashes."""
+    place(text)
+    return text.replace("\\", "/") if "\\" in text and not Path(text).exists() else text
+
+
 def home() -> Place:
     """The folder for stores, features and runs. Every node of a cluster must see it."""
     return place(os.environ.get("METASHOT_HOME") or _DEFAULT_HOME)

@@ -38,6 +38,8 @@ def labelled_images(
             f"No image in the tables of {source} is there. {layout.skipped[0].path}: "
             f"{layout.skipped[0].reason}. Write paths from the table's folder."
         )
+    if not images and labelled and is_table(source):
+        raise UserError(f"No row of {source} gives an image a class. Fill in its labels.")
     if not (images or labelled):
         raise UserError(f"{source} holds no images. Give image files, or a folder of them.")
     if not images:

@@ -12,7 +12,7 @@ from pydantic import (
 
 from ..data_prep.downloads import BENCHMARKS
 from ..data_prep.errors import UserError
-from ..data_prep.files import place
+from ..data_prep.files import checked_path
 from ..data_prep.schema import Schema
 from ..data_prep.splits import Split, benchmark_of, is_named
 from ..data_prep.store import LARGEST_SIZE, SMALLEST_SIZE
@@ -37,10 +37,9 @@ class Data(Schema):
 
     @field_validator("source", "split")
     @classmethod
-    def _holds_no_secret(cls, given: Any) -> Any:
-        for text in filter(None, _listed(given)):
-            place(text)
-        return given[0] if isinstance(given, list) and len(given) == 1 else given or None
+    def _checked(cls, given: Any) -> Any:
+        paths = [text and checked_path(text) for text in _listed(given)]
+        return paths[0] if len(paths) == 1 else paths or None
 
     @model_validator(mode="after")
     def _paired(self) -> Self:

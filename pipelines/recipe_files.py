@@ -222,4 +222,19 @@ def _read(file: Path) -> dict[str, Any]:
         raise UserError(
             f"{file} is not a recipe. It should hold keys such as 'data:' and 'train:'."
         )
-    return flatten(tree)
+    values: dict[str, Any] = {}
+    for key, value in flatten(tree).items():
+        if values.setdefault(_in_lower_case(key), value) is not value:
+            raise UserError(f"The key '{key}' is set twice. Keep one.")
+    return values
+
+
+def _in_lower_case(key: str) -> str:
+    """But for a plug-in method's own settings, which may have capitals."""
+    section, dot, name = key.rpartition(".")
+    known = any(name.lower() in method.Settings.model_fields for method in METHODS.values())
+    return (
+        section.lower() + dot + name
+        if section.lower().endswith("method") and not known
+        else key.lower()
+    )

@@ -14,7 +14,7 @@ from ..data_prep.class_vectors import (
     words_of,
 )
 from ..data_prep.errors import UserError, some
-from ..data_prep.files import on_disk, place
+from ..data_prep.files import checked_path, on_disk, place
 from ..data_prep.schema import Schema
 from ..data_prep.several import source_and_class
 from ..data_prep.tables import looks_like_table
@@ -36,9 +36,9 @@ class Semantics(Schema):
     @field_validator("source", "descriptions")
     @classmethod
     def _exists(cls, source: str | None) -> str | None:
-        if source:
-            (clip_config if is_clip(source) else place)(source)
-        return source
+        if source and is_clip(source):
+            clip_config(source)
+        return source and checked_path(source)
 
     @field_validator("prompt")
     @classmethod

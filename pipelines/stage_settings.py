@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from ..data_prep.errors import UserError
-from ..data_prep.files import place
+from ..data_prep.files import checked_path
 from ..data_prep.schema import Schema
 from ..methods.pretraining.settings import Objective
 from ..tasks.augment import Augment
@@ -72,9 +72,8 @@ class Pretrain(Objective, Stage):
 
     @field_validator("target")
     @classmethod
-    def _holds_no_secret(cls, target: str | None) -> str | None:
-        place(target or "")
-        return target
+    def _checked(cls, target: str | None) -> str | None:
+        return target and checked_path(target)
 
     @property
     def stage_names(self) -> list[str]:

@@ -96,6 +96,13 @@ def test_views_average_an_image_and_its_mirror_and_have_a_cache_of_their_own():
     assert len({each.fingerprint() for each in (plain, two, three)}) == 3
 
 
+def test_a_large_network_has_the_same_features_with_and_without_gradients():
+    backbone = backbone_of(timm.create_model("vit_tiny_patch16_224", img_size=32, depth=1))
+    expected = backbone(images := torch.rand(3, 3, 32, 32))
+    with torch.no_grad():
+        torch.testing.assert_close(backbone(images), expected, atol=1e-5, rtol=1e-4)
+
+
 def classes(count, examples, seed):
     random = torch.Generator().manual_seed(seed)
     centres = 2 * torch.randn(count, 1, WIDTH, generator=random)

@@ -79,6 +79,15 @@ def test_values_mean_what_the_user_typed(tmp_path):
     assert (recipe.data.source, recipe.data.split) == ("2024", "a=b: c.csv")
 
 
+def test_a_recipe_from_windows_is_the_clean_one(tmp_path):
+    text = (
+        "\ufeffBase: demo\r\n\r\nName: a\r\nData:\r\n  Source: .\\my\\birds\r\nTRAIN: {LR: 0.1}\r\n"
+    )
+    (tmp_path / "mine.yaml").write_bytes(text.encode())
+    clean = load_recipe("demo", ["name=a", "data.source=./my/birds", "train.lr=0.1"])
+    assert load_recipe(tmp_path / "mine.yaml") == clean
+
+
 def test_null_restores_a_default_and_another_method_drops_the_old_ones_settings():
     recipe = load_recipe("omniglot-maml", ["data.split=null", "train.augment=null"])
     assert recipe.data.split is None

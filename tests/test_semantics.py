@@ -30,13 +30,13 @@ CLIP = "clip:ViT-B-32.openai"
     [
         "class,size,legs\n007,0.5,1250\nNA,-2,4\n",
         "\ufeffAnimals;;\r\n\r\nClass;Size;Legs\r\n007;0,5;1250\r\n;;\r\nNA;-2;4,0\r\n",
-        "\tname\tsize\tlegs\n0\t007\t50%\t1.25E+03\n1\tNA\t-2\t4\n",
+        "\tname\tlegs\tsize\n0\t007\t1.25E+03\t50%\n1\tNA\t4\t-2\n",
     ],
 )
 def test_an_attribute_table_is_read_however_it_was_saved(tmp_path, text):
     (tmp_path / "a.csv").write_bytes(text.encode())
     found = read_attributes(tmp_path / "a.csv", ["007", "farm/NA", "absent"])
-    assert {k: v.tolist() for k, v in found.items()} == {"007": [0.5, 1250], "farm/NA": [-2, 4]}
+    assert {k: v.tolist() for k, v in found.items()} == {"007": [1250, 0.5], "farm/NA": [4, -2]}
 
 
 @pytest.mark.parametrize(

@@ -182,8 +182,15 @@ def test_auto_s_head_is_scikit_learn_s_ridge_with_balanced_classes(shots):
     variance = float(weights @ centred.square().sum(1)) / (len(labels) - 1)
     reference = Ridge(0.3 * variance).fit(support, F.one_hot(labels), sample_weight=weights)
     expected = torch.tensor(reference.predict(query)) - 1 / WAYS
-    found = logits_of(build("auto", evidence=1e9), tasks)
-    torch.testing.assert_close(found / found.norm(), expected / expected.norm())
+    torch.testing.assert_close(
+        logits_of(build("auto", evidence=1e9, familiar=9), tasks), 12 * expected
+    )
+
+
+def test_auto_is_cosine_nearest_centroid_on_familiar_features():
+    tasks = task(shots=(1, 2, 4))
+    expected = logits_of(build("protonet", normalize=True), tasks)
+    assert torch.equal(logits_of(build("auto"), tasks).argsort(1), expected.argsort(1))
 
 
 @pytest.mark.parametrize("useful", [0, 1])

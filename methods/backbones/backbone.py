@@ -16,6 +16,7 @@ from ...data_prep.schema import Schema, fingerprint
 from ...tasks.augment import to_grey
 from ..randomness import seeded
 from .columns import Columns
+from .products import OneDNNProducts, has_large_products, suits_onednn
 
 
 class Preprocessing(Schema):
@@ -56,6 +57,7 @@ class Backbone(nn.Module):
             values = torch.tensor(getattr(preprocessing, name))[:, None, None]
             self.register_buffer(name, values, persistent=False)
         self._drift: dict[str, Tensor] | None = None
+        self._is_large = has_large_products(network)
         self.give_maps(False)
         columns = len(network.columns) if isinstance(network, Columns) else 1
         self.parts = [self.width // columns] * columns
@@ -128,7 +130,7 @@ class Backbone(nn.Module):
         """What to run the network in."""
         if self.precision == "bfloat16" or (self.precision == "mixed" and self.training):
             return torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False)
-        return nullcontext()
+        return OneDNNProducts() if self._is_large and suits_onednn(images) else nullcontext()
 
     def inputs(self, images: Tensor) -> Tensor:
         """What the network takes."""

@@ -124,7 +124,7 @@ class Conditional(Generator):
 class DeltaEncoder(Conditional):
     """Applies the differences within training classes to a new one (Schwartz et al., 2018)."""
 
-    defaults = _TRAINING | {"latents": 16}
+    defaults = _TRAINING | {"latents": 16, "lr": 1e-4}
     deltas: Tensor
 
     def build(self, shapes: Shapes) -> None:
@@ -165,7 +165,7 @@ class VAE(Conditional):
 class GAN(Conditional):
     """A conditional Wasserstein GAN with a gradient penalty (Gulrajani et al., 2017)."""
 
-    defaults = _TRAINING | {"latents": 32}
+    defaults = _TRAINING | {"latents": 32, "lr": 1e-4}
     betas = (0.5, 0.9)
     critic_steps, penalty = 3, 10
 

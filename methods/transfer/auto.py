@@ -1,8 +1,11 @@
-"""A ridge head whose layers and penalty are chosen by cross-validation on the support set."""
+"""The head of `predict`'s default model, which cross-validation on the support set chooses."""
 
+from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
@@ -13,6 +16,7 @@ from .heads import Fitted, Linear
 
 _SHARES, _PENALTIES = (0, 0.5, 0.9), (0.1, 1)
 _FEWEST_SHOTS, _MOST_LOGITS = 3, 5_000_000
+_FAMILIAR_SHARE, _COSINE_SCALE = 0.15, 20
 
 
 class AutoSettings(MethodSettings):
@@ -22,12 +26,22 @@ class AutoSettings(MethodSettings):
     familiar: PositiveFloat = 0.85
     """The spread from which the first head takes the backbone's own features alone."""
     evidence: NonNegativeFloat = 3
-    """The log-likelihood by which another head must beat the first."""
-    scale: PositiveFloat = 11
+    """By how much another head must win: in log-likelihood, or against the centroid in answers."""
+    scale: PositiveFloat = 12
+
+
+class _Tried(NamedTuple):
+    head: Linear
+    left_out: Tensor
+    """[task, example, way]: each example's logits, from a fit without it."""
+
+
+def _right(tried: _Tried, held: Tensor) -> Tensor:
+    return (tried.left_out.argmax(-1) == held).sum(1)
 
 
 class Auto(Fitted):
-    """Ridge regression on the layers that suit the support set. It is `predict`'s default."""
+    """Nearest centroid, or ridge regression on several layers, as suits the support set."""
 
     Settings = AutoSettings
     sweep_space = {"method.penalty": {"log_uniform": [0.03, 3]}, "method.evidence": [0, 3, 10]}
@@ -35,39 +49,63 @@ class Auto(Fitted):
 
     @torch.no_grad()
     def adapt(self, support: Support) -> Linear:
-        given, real = self.settings, support.mask.to(support.inputs)[..., None]
-        members, count = support.members.mT.to(real), real.sum(1, keepdim=True)
+        testable = (support.members.mT & (support.shots >= _FEWEST_SHOTS)[:, None]).any(2)
+        testable &= support.labels.shape[1] * support.ways <= _MOST_LOGITS
+        held = support.labels.where(testable, PADDING)
+        ridge, share = self._best_ridge(support, held)
+        if self.backbone.preprocessing.vectors:
+            return ridge.head
+        centroid = self._centroid(support)
+        gained = (_right(ridge, held) - _right(centroid, held))[:, None, None]
+        stays = (share < _FAMILIAR_SHARE) & (gained < self.settings.evidence)
+        return Linear(*map(partial(torch.where, stays), centroid.head, ridge.head))
+
+    def _centroid(self, support: Support) -> _Tried:
+        """By cosine, on the backbone's own features."""
+        own, members = (
+            support.inputs[..., : self.backbone.parts[0]],
+            support.members.to(support.inputs),
+        )
+        units = F.normalize(own, dim=-1)
+        sums = members @ units
+        means = F.normalize(sums, dim=-1)
+        without = F.normalize(members.mT @ sums - units, dim=-1)
+        left_out = (units @ means.mT).lerp((units * without).sum(-1, True), members.mT)
+        length = (members @ own.norm(dim=-1, keepdim=True)).sum(1, True) / members.sum((1, 2), True)
+        weights = F.pad(_COSINE_SCALE * means / length, (0, self.backbone.width - own.shape[-1]))
+        return _Tried(Linear(weights, torch.zeros_like(weights[..., :1].mT)), left_out)
+
+    def _best_ridge(self, support: Support, held: Tensor) -> tuple[_Tried, Tensor]:
+        """The head that does best on the labels `held`, and the first one's share."""
+        given, members = self.settings, support.members.mT.to(support.inputs)
         # Every class weighs the same, however many examples it has.
         weights = (members / members.sum(1, keepdim=True)).sum(2, keepdim=True) / support.ways
+        count, tested = members.sum((1, 2), keepdim=True), (held != PADDING).sum(1)
         mean, roots = weights.mT @ support.inputs, (weights * count).sqrt()
         rows, targets = (support.inputs - mean) * roots, (members - 1 / support.ways) * roots
         variances = rows.square().sum(1, keepdim=True) / (count - 1)
         share = self._first_share(variances, weights.mT @ support.inputs.square())
-        # Fitted on validation classes: there, few familiar examples left the head too unsure.
-        boost = given.scale * (1 + (1 - share).square() * support.ways / count)
 
-        scales = self._scales(variances, share)
-        head, leverage = _ridge(rows * scales, targets, given.penalty)
-        best = head.mT * scales
-        testable = (support.members.mT & (support.shots >= _FEWEST_SHOTS)[:, None]).any(2)
-        if not testable.any() or targets[0].numel() > _MOST_LOGITS:
-            return Linear(boost * best, boost * -mean @ best.mT)
-
-        def loss(scales: Tensor, head: Tensor, leverage: Tensor) -> Tensor:
-            """Exactly that of each example under the head that is fitted without it."""
-            left_out = targets - (targets - rows * scales @ head) / (1 - leverage - weights)
-            logits = given.scale * left_out / roots.clamp(min=1e-12)
-            mean_loss = cross_entropy(logits, support.labels.where(testable, PADDING))
-            return (mean_loss * testable.sum(1))[:, None, None]
-
-        least = loss(scales, head, leverage) - given.evidence
-        mixes = len(self.backbone.parts) > 1 or self.backbone.preprocessing.vectors
-        for other, penalty in product(_SHARES if mixes else (0,), _PENALTIES):
-            scales = self._scales(variances, torch.full_like(share, other))
+        def fitted(share: Tensor, penalty: float) -> list[Tensor]:
+            """The head, each example's exact logits under a fit without it, and their loss."""
+            scales = self._scales(variances, share)
             head, leverage = _ridge(rows * scales, targets, penalty)
-            better = (found := loss(scales, head, leverage)) < least
-            best, least = (head.mT * scales).where(better, best), found.where(better, least)
-        return Linear(boost * best, boost * -mean @ best.mT)
+            left_out, loss = targets, torch.zeros_like(share)
+            if tested.any():
+                errors = (targets - rows * scales @ head) / (1 - leverage - weights)
+                left_out = given.scale * (targets - errors) / roots.clamp(min=1e-12)
+                loss = (cross_entropy(left_out, held) * tested)[:, None, None]
+            return [given.scale * head.mT * scales, left_out, loss]
+
+        best = fitted(share, given.penalty)
+        best[-1] -= given.evidence
+        mixes = len(self.backbone.parts) > 1 or self.backbone.preprocessing.vectors
+        for other, penalty in (
+            product(_SHARES if mixes else (0,), _PENALTIES) if tested.any() else ()
+        ):
+            found = fitted(torch.full_like(share, other), penalty)
+            best = list(map(partial(torch.where, found[-1] < best[-1]), found, best))
+        return _Tried(Linear(best[0], -mean @ best[0].mT), best[1]), share
 
     def _first_share(self, variances: Tensor, squares: Tensor) -> Tensor:
         """[task, 1, 1], from each feature's variance and mean square [task, 1, width]."""
