@@ -69,7 +69,8 @@ $(VENV)/installed-easyfsl: | $(VENV)/installed-dev
 
 # The default model of `predict`. Without a connection, the test that needs it is skipped.
 $(VENV)/weights: | $(VENV)/installed
-	-$(BIN)/hf download --quiet timm/vit_small_patch14_dinov2.lvd142m model.safetensors && touch $@
+	-$(BIN)/hf download --quiet timm/vit_small_patch14_dinov2.lvd142m model.safetensors && \
+		$(BIN)/hf download --quiet timm/resnet18.a1_in1k model.safetensors && touch $@
 
 $(VENV)/seaweedfs: | $(VENV)/installed
 	command -v weed || micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge seaweedfs

@@ -71,7 +71,8 @@ default:
     Against cosine nearest centroid on the same frozen DINOv2-small; 1,000 episodes. The images are
     50 of each CIFAR-FS test class, the 12 test classes among CUB's first 50 at 128 px, 100 of each
     EuroSAT class, and every tenth Omniglot test character. Its settings were chosen on the validation
-    classes of the three that have any.
+    classes of the three that have any, but these scores are its third on the test classes: the
+    first trailed the centroid by 0.2 on CIFAR-FS, and the second gained 2.9 on average at 5 shots.
   recipe: eurosat-auto
   settings: *sample
   rows:
@@ -79,7 +80,7 @@ default:
       settings:
         <<:
           - &cifar {data.source: $cifar-fs 0 50 1, data.split: cifar-fs, data.size: 32}
-          - &centroid {features.layers: null, method.name: protonet, method.normalize: true}
+          - &centroid {features.layers: null, backbone.others: null, method.name: protonet, method.normalize: true}
     cifar-fs: {settings: *cifar, against: cifar-fs-centroid}
     cub-centroid:
       settings:

@@ -233,8 +233,5 @@ def _in_lower_case(key: str) -> str:
     """But for a plug-in method's own settings, which may have capitals."""
     section, dot, name = key.rpartition(".")
     known = any(name.lower() in method.Settings.model_fields for method in METHODS.values())
-    return (
-        section.lower() + dot + name
-        if section.lower().endswith("method") and not known
-        else key.lower()
-    )
+    its_own = section.lower().endswith("method") and not known
+    return section.lower() + dot + (name if its_own else name.lower())

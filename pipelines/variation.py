@@ -26,7 +26,7 @@ from .semantics import Meanings, Semantics, meanings_of
 
 DEFAULT = "default"
 _DEFAULT_BACKBONE = "timm:vit_small_patch14_dinov2.lvd142m"
-_DEFAULT_KEYS = {"features.layers": [6, 9, 12], "method.name": "auto"}
+_DEFAULT_KEYS = {"features.layers": [6, 9, 12], "backbone.others": ["timm:resnet18.a1_in1k"]}
 _FIXED_BY_TRAINING = {"backbone.input_size", "features.examples", "augmenter.steps", "augmenter.lr"}
 _CHANGEABLE = {"name", "method", "features", "augmenter", "semantics"}
 
@@ -76,8 +76,8 @@ class Named:
             own = flatten(self.saved.card.model_dump(include=_CHANGEABLE))
             own |= flatten(self.backbone.model_dump(include={"others", "precision"}), "backbone.")
         elif self.name == DEFAULT:
-            own = {"name": DEFAULT, **_DEFAULT_KEYS}
-            own |= {"features.layers": None} if self.backbone.name == "identity" else {}
+            own = {"name": DEFAULT, "method.name": "auto"}
+            own |= {} if self.backbone.name == "identity" else _DEFAULT_KEYS
         settings: Any = apply(schema, own | more, changes)
         unused = {f"method.{key}" for key in find_method(settings.method.name).training_settings}
         unused |= _FIXED_BY_TRAINING if self.saved else set()

@@ -129,7 +129,6 @@ _SMALL |= {
     "zero-shot-protonet": _SEMANTIC | {"method.width": 8},
 }
 SMALL_METHODS = [name for name, method in METHODS.items() if not method.needs_clip]
-DEFAULT_WEIGHTS = ("timm/vit_small_patch14_dinov2.lvd142m", "model.safetensors")
 _PRETRAINED = {k: v for k, v in TINY_METHODS["leo"].items() if k.startswith("pretrain.")}
 
 

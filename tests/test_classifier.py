@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from scipy.optimize import minimize_scalar
 
-from helpers import CPU, DEFAULT_WEIGHTS, command, needs_weights, patterns, tiny_job, write_folders
+from helpers import CPU, command, needs_weights, patterns, tiny_job, write_folders
 from metashot.data_prep.errors import UserError
 from metashot.methods.calibration import fit_temperature
 from metashot.pipelines.deploy.classifier import Classifier
@@ -235,7 +235,8 @@ def test_predictions_stream_in_flat_memory(models, support):
     assert sizes[2] - sizes[0] < 50_000
 
 
-@needs_weights(*DEFAULT_WEIGHTS)
+@needs_weights("timm/vit_small_patch14_dinov2.lvd142m", "model.safetensors")
+@needs_weights("timm/resnet18.a1_in1k", "model.safetensors")
 def test_the_command_needs_no_model_ray_or_mlflow_and_names_real_photographs(eurosat, tmp_path):
     queries = []
     for name in ("Forest", "Industrial", "SeaLake"):

@@ -80,10 +80,8 @@ def test_values_mean_what_the_user_typed(tmp_path):
 
 
 def test_a_recipe_from_windows_is_the_clean_one(tmp_path):
-    text = (
-        "\ufeffBase: demo\r\n\r\nName: a\r\nData:\r\n  Source: .\\my\\birds\r\nTRAIN: {LR: 0.1}\r\n"
-    )
-    (tmp_path / "mine.yaml").write_bytes(text.encode())
+    text = "\ufeffBase: demo\n\nName: a\nData:\n  Source: .\\my\\birds\nTRAIN: {LR: 0.1}\n"
+    (tmp_path / "mine.yaml").write_text(text, "utf-8", newline="\r\n")
     clean = load_recipe("demo", ["name=a", "data.source=./my/birds", "train.lr=0.1"])
     assert load_recipe(tmp_path / "mine.yaml") == clean
 

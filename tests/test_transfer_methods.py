@@ -180,10 +180,10 @@ def test_auto_s_head_is_scikit_learn_s_ridge_with_balanced_classes(shots):
     weights = (len(labels) / WAYS / torch.tensor(shots))[labels]
     centred = support - weights @ support / len(labels)
     variance = float(weights @ centred.square().sum(1)) / (len(labels) - 1)
-    reference = Ridge(0.3 * variance).fit(support, F.one_hot(labels), sample_weight=weights)
+    reference = Ridge(0.1 * variance).fit(support, F.one_hot(labels), sample_weight=weights)
     expected = torch.tensor(reference.predict(query)) - 1 / WAYS
     torch.testing.assert_close(
-        logits_of(build("auto", evidence=1e9, familiar=9), tasks), 12 * expected
+        logits_of(build("auto", evidence=1e9, familiar=9), tasks), 11 * expected
     )
 
 

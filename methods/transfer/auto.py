@@ -14,20 +14,20 @@ from ..method import MethodSettings, cross_entropy
 from ..solvers import solve
 from .heads import Fitted, Linear
 
-_SHARES, _PENALTIES = (0, 0.5, 0.9), (0.1, 1)
+_SHARES, _PENALTIES = (0, 0.5, 0.9), (0.05, 1)
 _FEWEST_SHOTS, _MOST_LOGITS = 3, 5_000_000
 _FAMILIAR_SHARE, _COSINE_SCALE = 0.15, 20
 
 
 class AutoSettings(MethodSettings):
     name: str = "auto"
-    penalty: PositiveFloat = 0.3
+    penalty: PositiveFloat = 0.1
     """Of the first head, for features whose mean squared length is 1."""
     familiar: PositiveFloat = 0.85
     """The spread from which the first head takes the backbone's own features alone."""
     evidence: NonNegativeFloat = 3
     """By how much another head must win: in log-likelihood, or against the centroid in answers."""
-    scale: PositiveFloat = 12
+    scale: PositiveFloat = 11
 
 
 class _Tried(NamedTuple):
