@@ -40,13 +40,16 @@ cifar-fs-pretrained:
   page: leaderboard.md
   title: CIFAR-FS, pretrained weights
   about: >
-    2,000 episodes on 60 images of each test class, enlarged to 224 px. The aim is 92.5 / 97.0. No class
-    name is used. The weights have seen images of these classes.
+    2,000 episodes on 60 images of each test class, enlarged to 224 px. The aim is 92.5 / 97.0. Only the
+    row marked N uses class names. The weights run in bfloat16, and have seen images of these classes.
   rows:
     dinov2-base:
       recipe: cifar-fs-auto-pretrained
       settings: {data.source: $cifar-fs 0 60 1, backbone.precision: bfloat16}
       published: P>M>F, ImageNet-21k ViT-B, 92.3 / 96.7
+    clip-tip-adapter:
+      recipe: cifar-fs-tip-adapter-pretrained
+      settings: {data.source: $cifar-fs 0 60 1, backbone.precision: bfloat16}
 
 eurosat:
   page: leaderboard.md

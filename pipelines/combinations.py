@@ -1,5 +1,6 @@
 """Refuse parts that cannot work together, before any image is read."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ..data_prep.errors import UserError
@@ -40,7 +41,7 @@ def check_parts(
     making = {"augmenter.name": find_augmenter(augmenter)}
     moving = {"features.transforms": features.transforms}
 
-    def refuse_any(impossible: object, keys: dict[str, object], reason: str) -> None:
+    def refuse_any(impossible: object, keys: Mapping[str, object], reason: str) -> None:
         for key in (key for key, given in keys.items() if given and impossible):
             raise UserError(f"{reason}, so it cannot take {key}. Set {key}=null.")
 

@@ -96,6 +96,8 @@ class Support:
 
         The others, of classes that have fewer than the most, are zero.
         """
+        if torch.compiler.is_exporting():  # There no shape may depend on a value.
+            return values[:, None] * self.members[..., None], self.members
         real, order = self.members.int().sort(dim=-1, descending=True, stable=True)
         real, order = (each[..., : int(self.shots.max())] for each in (real.bool(), order))
         return values[:, None].take_along_dim(order[..., None], 2) * real[..., None], real

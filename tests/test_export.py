@@ -69,8 +69,8 @@ def test_the_onnx_file_needs_only_onnxruntime(tutorial, tmp_path):
     assert str(ROOT).encode() not in (folder / "birds.onnx").read_bytes()
 
 
-@pytest.mark.parametrize("method", ["maml", "tim"])
-def test_an_adapted_network_is_exported_and_a_transductive_method_is_not(models, tmp_path, method):
+@pytest.mark.parametrize("method", ["maml", "matching", "tim"])
+def test_other_kinds_of_method_are_exported_and_a_transductive_one_is_not(models, tmp_path, method):
     classifier = Classifier.fit(dict(enumerate(PIXELS[:, :2])), models(method))
     if method == "tim":
         with pytest.raises(UserError, match="transductive"):

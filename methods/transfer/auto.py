@@ -1,6 +1,6 @@
 """The head of `predict`'s default model, which cross-validation on the support set chooses."""
 
-from functools import partial
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -36,6 +36,10 @@ class _Tried(NamedTuple):
     """[task, example, way]: each example's logits, from a fit without it."""
 
 
+def _either(chosen: Tensor, ones: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    return [one.where(chosen, other) for one, other in zip(ones, others, strict=True)]
+
+
 def _right(tried: _Tried, held: Tensor) -> Tensor:
     return (tried.left_out.argmax(-1) == held).sum(1)
 
@@ -58,7 +62,7 @@ class Auto(Fitted):
         centroid = self._centroid(support)
         gained = (_right(ridge, held) - _right(centroid, held))[:, None, None]
         stays = (share < _FAMILIAR_SHARE) & (gained < self.settings.evidence)
-        return Linear(*map(partial(torch.where, stays), centroid.head, ridge.head))
+        return Linear(*_either(stays, centroid.head, ridge.head))
 
     def _centroid(self, support: Support) -> _Tried:
         """By cosine, on the backbone's own features."""
@@ -104,7 +108,7 @@ class Auto(Fitted):
             product(_SHARES if mixes else (0,), _PENALTIES) if tested.any() else ()
         ):
             found = fitted(torch.full_like(share, other), penalty)
-            best = list(map(partial(torch.where, found[-1] < best[-1]), found, best))
+            best = _either(found[-1] < best[-1], found, best)
         return _Tried(Linear(best[0], -mean @ best[0].mT), best[1]), share
 
     def _first_share(self, variances: Tensor, squares: Tensor) -> Tensor:

@@ -2,8 +2,7 @@
 
 import json
 import logging
-import warnings
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
@@ -72,7 +71,8 @@ def export_onnx(classifier: Classifier | str | Place, file: str | Place) -> floa
 def _traced(whole: _Whole, example: Tensor, name: str) -> Any:
     for noisy in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
-    with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()), torch.no_grad():
+    quiet = StringIO()
+    with redirect_stderr(quiet), redirect_stdout(quiet), torch.no_grad():
         shapes = ({0: torch.export.Dim.DYNAMIC},)
         exported = torch.export.export(whole, (example,), dynamic_shapes=shapes)
         outputs = ["probabilities", "familiar"]
