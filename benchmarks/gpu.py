@@ -27,6 +27,7 @@ from metashot.methods.optimisation.maml import MAML  # noqa: E402
 from metashot.pipelines.group import Group  # noqa: E402
 from metashot.pipelines.job import Job  # noqa: E402
 from metashot.pipelines.recipe_files import load_recipe  # noqa: E402
+from metashot.pipelines.stages import meta_trainer  # noqa: E402
 
 IMAGES = {"omniglot": (28, 1), "cifar-fs": (32, 3), "cub": (84, 3)}
 LAST_START_SECONDS = 480
@@ -37,7 +38,7 @@ def updater_for(store, row, device):
     method = job.card.build()
     with torch.no_grad():  # A head at zero would hide the second-order terms.
         method.head.weight.normal_(0, 0.05, generator=torch.Generator().manual_seed(0))
-    updater = job._trainer(method.to(device), Group(device=device), print)
+    updater = meta_trainer(job, method.to(device), Group(device=device))
     updater.warm_up(0)
     return updater
 

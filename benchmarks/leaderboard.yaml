@@ -7,7 +7,8 @@ omniglot:
   title: Omniglot, 20-way, four convolutions
   about: >
     From scratch, on the 423 test characters in four turns; 1,000 episodes. The aim is 97.6 / 99.3
-    within an hour on two cores. The network is wider than the published 64 filters (40 to 164).
+    within an hour on two cores. The network is wider than the published 64 filters (40 to 164). Its
+    settings come from six short runs on the validation classes.
   rows:
     best:
       recipe: omniglot-protonet-best
@@ -19,7 +20,8 @@ cifar-fs:
   title: CIFAR-FS, four convolutions
   about: >
     From scratch; 2,000 episodes. The aim is 64 / 79.5 within 90 minutes on two cores. The network has
-    32 to 256 filters, for about the arithmetic of the published 64.
+    32 to 256 filters, for about the arithmetic of the published 64. Its shape and head come from five
+    short runs on the validation classes, the best of which validated higher than this long one.
   rows:
     best:
       recipe: cifar-fs-protonet-best
@@ -103,7 +105,7 @@ clip:
   title: CLIP on EuroSAT, 10-way 16-shot
   about: >
     ViT-B/32 in bfloat16; three episodes of 84 queries a class, from 100 images of each. All settings
-    are the papers', the prompt is "a photo of a NAME.", and the names are the folders'. The published
+    are the papers', but for Tip-Adapter-F's 100 whole-batch steps. The prompt is "a photo of a NAME.", and the names are the folders'. The published
     figures are with ResNet-50 and a prompt written for EuroSAT.
   settings:
     data.source: $eurosat 0 100 1
@@ -143,7 +145,7 @@ sharing:
   page: gains.md
   title: Several sources
   about: >
-    The same for 600 steps, on CIFAR-FS and half of Omniglot together at 32 px. The scores are CIFAR-FS's and
+    The same for 600 steps, on CIFAR-FS and half of Omniglot together at 32 px, at 1 shot. The scores are CIFAR-FS's and
     then Omniglot's. Soft sharing and cross-stitch have twice the features.
   recipe: cifar-fs-baseline
   settings:
@@ -260,7 +262,8 @@ semantics:
   about: >
     CUB's first 50 classes (25 train, 13 validate, 12 test) with their 312 attributes, on a frozen
     ImageNet ResNet-18 at 128 px, which has seen such birds. Modulation trains a linear adapter for 300
-    steps. The last modulation row is `metashot sweep cub-semantic-modulation`.
+    steps. Random vectors gain as much as true ones, so in training alone the semantics add nothing
+    here. `swept` is the winner of `metashot sweep cub-semantic-modulation`.
   recipe: cub-semantic-modulation
   settings:
     data.source: $cub
@@ -302,7 +305,8 @@ methods:
     CIFAR-FS, 1-shot, 300 episodes. Each starts from the same Conv4 of 32 filters, pre-trained for
     3,000 steps, whose seconds are counted in. It may then meta-train for 400 tasks of 6 queries a class, or
     ten times as many on frozen features. A sweep of up to three trials on 100 validation episodes chose the
-    setting that is shown. So small a budget favours methods that add few weights. Published figures are
+    setting that is shown. So small a budget favours methods that add few weights: `tpn`, `relation` and `mann`
+    do not learn in it, as they do [in more](results.md#methods-on-a-short-budget). Published figures are
     with the papers' own backbones and budgets. The CLIP methods are above.
   ranked: true
   settings:

@@ -17,6 +17,7 @@ from metashot.data_prep.files import scratch
 from metashot.pipelines.group import Group
 from metashot.pipelines.job import Job
 from metashot.pipelines.recipe_files import load_recipe
+from metashot.pipelines.stages import meta_trainer
 
 COMMON = {"ways": 5, "shots": 1, "queries": 15, "meta_batch": 8, "inner_lr": 0.01, "width": 32}
 SHAPES = {
@@ -73,7 +74,7 @@ def matrix_rate():
 def task_flop(store, row):
     recipe = load_recipe("demo", settings_of(store, row | {"meta_batch": 1}, 1))
     job = Job(recipe, store, store.manifest.split)
-    updater = job._trainer(job.card.build(), Group(), print)
+    updater = meta_trainer(job, job.card.build(), Group())
     updater.warm_up(0)
     with FlopCounterMode(display=False) as counter:
         updater.accumulate(0)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..data_prep.files import Place
-from ..data_prep.progress import Event, Report
+from ..data_prep.progress import Event, Report, silent
 from ..data_prep.several import source_and_class
 from ..methods.backbones.backbone import Backbone
 from ..methods.method import Method
@@ -62,7 +62,8 @@ class Stages:
         if isinstance(method, Composed) and method.needs_fitting:
             self._fit(method)
         if recipe.train.steps:
-            self._train("train", self._trainer(), self._compiling())
+            updater = meta_trainer(self._job, method, self._group, self._report)
+            self._train("train", updater, self._compiling())
         return method
 
     def _train(self, name: str, updater: Updater, compiling: Descent | None = None) -> None:
@@ -116,16 +117,16 @@ class Stages:
             return None
         return self.method.compile_for(stage.steps * stage.meta_batch, forced=bool(stage.compile))
 
-    def _trainer(self) -> Updater:
-        method, stage, tasks, group = self.method, self._recipe.train, self._job.tasks, self._group
-        assert tasks
-        if tasks.protocol.variable:
-            stage = stage.model_copy(update={"micro_batch": 1})
-        if method.backbone.frozen and not method.adapts_backbone:
-            demand = {tasks: stage.steps * stage.meta_batch}
-            features = feature_fetch(method.backbone, demand, group, self._report)
-            return Updater(method, stage, partial(tasks.load, fetch=features), group, True)
-        images = partial(self._pool.images, device=group.device)
-        return Updater(
-            method, stage, partial(tasks.load, fetch=images, augment=stage.augment), group
+
+def meta_trainer(job: "Job", method: Method, group: Group, report: Report = silent) -> Updater:
+    stage, tasks = job.recipe.train, job.tasks
+    assert tasks
+    if tasks.protocol.variable:
+        stage = stage.model_copy(update={"micro_batch": 1})
+    if method.backbone.frozen and not method.adapts_backbone:
+        features = feature_fetch(
+            method.backbone, {tasks: stage.steps * stage.meta_batch}, group, report
         )
+        return Updater(method, stage, partial(tasks.load, fetch=features), group, True)
+    images = partial(tasks.pool.images, device=group.device)
+    return Updater(method, stage, partial(tasks.load, fetch=images, augment=stage.augment), group)
