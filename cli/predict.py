@@ -119,9 +119,10 @@ def described(classifier: "Classifier") -> str:
         notes[_MOST_LISTED:] = [("", f"and {len(notes) - _MOST_LISTED} more; --json lists all")]
     count, classes = len(classifier.examples.names), classifier.classes
     columns = card.preprocessing.columns
+    networks = " + ".join([card.backbone.name, *card.backbone.others])
     return aligned(
         [
-            ("model", f"{card.name} ({card.method.name} on {card.backbone.name}{kind})"),
+            ("model", f"{card.name} ({card.method.name} on {networks}{kind})"),
             ("support", f"{count} in {len(classes)} classes: {some(classes, _MOST_NAMED)}"),
             *[("features", some(columns, _MOST_NAMED))] * bool(columns),
             ("expected accuracy", accuracy),

@@ -97,6 +97,8 @@ def as_image(image: Any) -> Image.Image:
     pixels = np.asarray(image)
     if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[-1] not in (1, 3):
         pixels = pixels.transpose(1, 2, 0)
+    if pixels.dtype == np.uint16:
+        pixels = pixels / 65535
     if pixels.dtype != np.uint8:
         # learn2learn's miniImageNet holds bytes as floats.
         scale = 1 if pixels.max() > 1 and (pixels == pixels.round()).all() else 255

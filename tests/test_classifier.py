@@ -68,7 +68,7 @@ def test_paths_bytes_pil_images_arrays_and_tensors_are_alike(models, support):
     by_array, file = Classifier.fit(arrays, models("protonet")), support / "class01/00.png"
     pixels = NEW[1, 0]
     forms = [file, str(file), file.read_bytes(), Image.open(file), pixels, pixels / 255]
-    forms.append(torch.tensor(pixels).movedim(-1, 0) / 255)
+    forms += [torch.tensor(pixels).movedim(-1, 0) / 255, pixels.astype(np.uint16) * 257]
     expected = table(by_folder.predict(file)).repeat(len(forms), 0)
     np.testing.assert_allclose(table(by_array.predict(forms)), expected, atol=1e-5)
     assert len(by_array.predict(NEW[0])) == 8

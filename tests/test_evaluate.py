@@ -74,7 +74,7 @@ def test_the_protocol_and_the_classifier_can_change(trained, store):
         ("protonet", "method.name=maml", "needs trained weights"),
         ("protonet", "protocol.shot=5", "Did you mean 'protocol.shots'"),
         ("protonet", "method.name=dn4", "this backbone's has only one"),
-        ("leo", "method.inner_lr=2", "would change nothing"),
+        ("leo", "method.inner_lr=2", "cannot change after training"),
         ("maml", "protocol.ways=4", "among 3 ways, not 4"),
     ],
 )

@@ -28,6 +28,7 @@ from metashot.methods.optimisation.maml import MAML
 from metashot.methods.randomness import seeded
 from metashot.pipelines.gpu import Replayed, even_share
 from metashot.pipelines.group import Group
+from metashot.pipelines.stages import meta_trainer
 from metashot.tasks import pool as pools
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -223,7 +224,7 @@ def test_a_batched_step_asks_the_device_for_no_value(store, as_on_a_gpu, monkeyp
     monkeypatch.setattr(pools, "has_room", lambda size, device: True)
     changes = {"train.micro_batch": 4, "train.augment": {"crop": 2, "flip": True, "jitter": 0.2}}
     job = tiny_job(store, "maml", changes)
-    updater = job._trainer(job.card.build(), Group(), print)
+    updater = meta_trainer(job, job.card.build(), Group())
     updater.warm_up(0)
     with NoWaiting():
         updater.accumulate(1)

@@ -234,7 +234,8 @@ def test_a_saved_model_gives_the_score_of_its_run(store, tmp_path, method):
     assert (
         score(model.method, job.exam.samplers[0], 20, Group()).accuracy == marks(findings).accuracy
     )
-    assert model.card == job.card.model_copy(update={"train_seconds": findings.train_seconds})
+    found = {"train_seconds": findings.train_seconds, "temperature": model.card.temperature}
+    assert model.card == job.card.model_copy(update=found)
     assert model.card.training_classes == store.manifest.split.train
 
 

@@ -25,7 +25,7 @@ class SimpleShot(ProtoNet):
     family = "transfer"
     needs_frozen_backbone = True
     default_transforms = ("centre", "l2")
-    sweep_space = {"features.transforms": [["l2"], ["centre", "l2"], ["power", "centre", "l2"]]}
+    sweep_space = {"features.transforms": [None, ["l2"], ["power", "centre", "l2"]]}
 
 
 class KNNSettings(MethodSettings):

@@ -86,15 +86,14 @@ class Classifier:
         named = Named.of(model, bool(columns))
         settings = named.settings(Variation, {}, parse_overrides(overrides))
         if named.saved:
-            inputs, protocol = named.saved.card.preprocessing, named.saved.card.protocol
+            inputs = named.saved.card.preprocessing
         elif columns:
-            inputs, protocol = vector_preprocessing(columns), Protocol()
+            inputs = vector_preprocessing(columns)
         else:
-            inputs, protocol = (
-                published_preprocessing(named.backbone_for(settings), None),
-                Protocol(),
-            )
-        card = named.card(settings, protocol, inputs)
+            inputs = published_preprocessing(named.backbone_for(settings), None)
+        card = named.card(
+            settings, named.saved.card.protocol if named.saved else Protocol(), inputs
+        )
         with labelled_items(support, inputs, report) as items:
             check_fixed_ways(card, len({item.label for item in items} - {""}))
             method = named.method(card).to(Group.alone(device).device)
