@@ -1,6 +1,7 @@
 """A classifier as an MLflow model. MLflow imports this module by name, so nothing is pickled."""
 
 import re
+import warnings
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -65,6 +66,8 @@ def register(classifier: str | Place, name: str) -> Registered:
     card, diagnosis = loaded.model.card, loaded.diagnosis
     clips = any(map(is_clip, [card.backbone.name, *card.backbone.others]))
     libraries = [*_NEEDED, *["open_clip_torch"] * clips]
+    # MLflow asks for an example input, and the classifier keeps no image.
+    warnings.filterwarnings("ignore", ".*An input example was not provided")
     with scratch() as spare, on_disk(place(classifier)) as folder:
         # The code goes with the model, which then opens whatever metashot its server has.
         write_code(spare / "code", card.method.name, card.backbone.name)
