@@ -86,10 +86,7 @@ def group_in(row: dict[str, str], columns: list[str] = GROUPS) -> str:
 def listed_paths(content: bytes, name: str) -> list[Entry]:
     """Of any table that has a column of them."""
     if not (table := read_table(content, name, partial(first_of, PATHS))):
-        raise UserError(
-            f"{name} has no rows under a header with the columns 'path' and 'label'. "
-            "Add one, and save it as CSV UTF-8."
-        )
+        raise _no_rows(name)
     column = first_of(PATHS, table.columns)
     return [Entry(at, row[column].replace("\\", "/"), None, "", "") for at, row in table.rows]
 
@@ -97,11 +94,15 @@ def listed_paths(content: bytes, name: str) -> list[Entry]:
 def required_listing(content: bytes, name: str) -> Listing:
     found = read_listing(content, name)
     if not found.entries or found.entries[0].label is None:
-        raise UserError(
-            f"{name} has no rows under a header with the columns 'path' and 'label'. "
-            "Add one, and save it as CSV UTF-8."
-        )
+        raise _no_rows(name)
     return found
+
+
+def _no_rows(name: str) -> UserError:
+    return UserError(
+        f"{name} has no rows under a header with the columns 'path' and 'label'. "
+        "Add one, and save it as CSV UTF-8."
+    )
 
 
 def _one_hot(columns: list[str]) -> list[str]:

@@ -144,8 +144,7 @@ class Job:
 
     def _check_data(self) -> None:
         recipe, pool, name = self.recipe, self.training_pool, self.split.name
-        ready = recipe.backbone.downloads or self.extras.start or recipe.backbone.name == "identity"
-        if not (ready or len(pool.rows)):
+        if recipe.backbone.needs_training and not len(pool.rows):
             raise UserError(
                 f"The split {name} has no training classes, and the backbone has no weights. "
                 "Choose a pretrained backbone.name such as timm:resnet18."

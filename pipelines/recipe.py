@@ -125,8 +125,7 @@ class Recipe(Schema):
                 f"{self.train.ways} and protocol.ways is {self.protocol.ways}. "
                 "Set train.ways=null."
             )
-        ready = self.backbone.downloads or self.backbone.start or self.backbone.name == "identity"
-        if self.frozen and not (self.pretrain.steps or ready):
+        if self.frozen and self.backbone.needs_training and not self.pretrain.steps:
             raise UserError(
                 f"{name} would run on a frozen backbone with random weights. "
                 "Set pretrain.steps, or choose a pretrained backbone.name such as timm:resnet18."

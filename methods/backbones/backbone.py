@@ -92,6 +92,10 @@ class Backbone(nn.Module):
         height, width, channels = found.shape[1:] if wanted else (1, 1, found.shape[1])
         self.map_shape, self.width = (height, width, channels), height * width * channels
 
+    def by_feature(self, values: Tensor) -> Tensor:
+        """[..., part] -> [..., width]: each part's value, for each of its features."""
+        return values.repeat_interleave(torch.tensor(self.parts, device=values.device), dim=-1)
+
     def local(self, features: Tensor) -> Tensor:
         """[..., width] -> [..., position, channel]."""
         return features.unflatten(-1, (-1, self.map_shape[-1]))

@@ -68,6 +68,11 @@ class BackboneSettings(Schema):
         return self.pretrained and is_published(self.name)
 
     @property
+    def needs_training(self) -> bool:
+        """Whether it starts with random weights."""
+        return not (self.downloads or self.start or self.name == "identity")
+
+    @property
     def published(self) -> list[str]:
         """The names of all the published weights in it."""
         return [self.name] * self.downloads + self.others

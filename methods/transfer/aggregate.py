@@ -55,8 +55,7 @@ class Aggregate(Method):
                     cross_entropy(logits, support.labels).sum(), scores
                 )
             optimizer.step()
-        widths = torch.tensor(parts, device=features.device)
-        weights = scores.detach().sigmoid().repeat_interleave(widths, dim=-1)
+        weights = self.backbone.by_feature(scores.detach().sigmoid())
         return weights, prototypes * weights
 
     def predict(self, state: tuple[Tensor, Tensor], query: Tensor) -> Tensor:

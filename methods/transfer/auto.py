@@ -135,10 +135,9 @@ class Auto(Fitted):
                 -share / 2
             )
             return scales * self._by_piece(variances * scales.square()).rsqrt()
-        others = len(parts := self.backbone.parts) - 1
+        others = len(self.backbone.parts) - 1
         shares = torch.cat([1 - share * bool(others), *[share / (others or 1)] * others], dim=-1)
-        widths = torch.tensor(parts, device=variances.device)
-        return (shares / self._by_piece(variances)).sqrt().repeat_interleave(widths, dim=-1)
+        return self.backbone.by_feature((shares / self._by_piece(variances)).sqrt())
 
 
 def _ridge(rows: Tensor, targets: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
