@@ -104,7 +104,8 @@ class Board:
 
     def record(self, key, result, chosen, against):
         row = result.model_dump(include={"method", "family", "transductive", "val_accuracy"})
-        row |= chosen | {"train_seconds": round(result.train_seconds), "scores": []}
+        row |= chosen | {"cpu": torch.cpu.get_capabilities()["cpu_name"]}
+        row |= {"train_seconds": round(result.train_seconds), "scores": []}
         for number, score in enumerate(result.scores):
             entry = score.model_dump(include=SCORE_KEYS) | {"shots": score.protocol.shots}
             entry["test_seconds"] = round(score.test_seconds, 1)

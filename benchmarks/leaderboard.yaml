@@ -10,9 +10,9 @@ omniglot:
     within an hour on two cores. The network is wider than the published 64 filters (40 to 164). Its
     settings come from six short runs on the validation classes.
   rows:
-    best:
+    one-view:
       recipe: omniglot-protonet-best
-      settings: {data.source: $omniglot}
+      settings: {data.source: $omniglot, features: null}
       published: 96.0 / 98.9; Relation Network, transductive, 97.6 / 99.1
 
 cifar-fs:
@@ -52,6 +52,11 @@ cifar-fs-pretrained:
     clip-tip-adapter:
       recipe: cifar-fs-tip-adapter-pretrained
       settings: {data.source: $cifar-fs 0 60 1, backbone.precision: bfloat16}
+    clip-and-dinov2-small:
+      recipe: cifar-fs-tip-adapter-best
+      settings:
+        data.source: $cifar-fs 0 60 1
+        sweep: {search: grid, space: {method.alpha: [1, 3, 10, 30, 100], method.beta: [1, 2.5, 5.5]}}
 
 eurosat:
   page: leaderboard.md
@@ -63,11 +68,12 @@ eurosat:
   settings: &sample
     data.source: $eurosat 0 100 1
     protocol: {shots: [1, 5], episodes: 1000}
-  against: default/eurosat-centroid
   rows:
     three-backbones:
       recipe: eurosat-auto-best
       published: StyleAdv, fine-tuned, 74.9 / 90.1 with ViT-S; 72.9 / 91.6 with ResNet-10
+    dino-turned: {recipe: eurosat-auto-dino}
+    dino-turned-pt-map: {recipe: eurosat-auto-dino, settings: {method.name: pt-map}}
 
 default:
   page: leaderboard.md

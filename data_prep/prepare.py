@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
-import numpy as np
-
-from .cluster import need_ray, ray_scope
+from .cluster import ray_scope
 from .datasets import Dataset, origin_of, write_dataset
 from .downloads import BENCHMARKS, fetch
 from .errors import UserError, some
 from .files import Place, home, locked, place, scratch, staged_folder
+from .image_store import write_images
 from .images import RESIZE
 from .labelling import RULES
 from .progress import Report, note, silent
@@ -19,17 +18,14 @@ from .reading import UNLABELLED, labelled_images
 from .schema import fingerprint
 from .several import Source, join
 from .sources import signature
-from .splits import check_split, default_split, published, resolve_split
+from .splits import check_split, published, resolve_split
 from .store import (
-    HASH_BYTES,
     LARGEST_SIZE,
     MANIFEST,
     SHARDS,
     SMALLEST_SIZE,
-    Manifest,
     Origin,
     Store,
-    content_fingerprint,
     is_store,
 )
 from .vectors import read_vectors, write_vectors
@@ -110,7 +106,7 @@ def open_unlabelled(source: str, size: int, report: Report = silent) -> Store:
         return open_source(str(path), size, None).store
     target = _own_folder(path, size, UNLABELLED)
     with locked(target):
-        return _current_store(path, target, size, UNLABELLED, report)
+        return _current_store(path, target, size, None, report, labelled=False)
 
 
 def open_sources(
@@ -158,20 +154,35 @@ def locate(source: str | Place | None, split: str | None) -> tuple[Place, str | 
 
 
 def _current_store(
-    source: Place, target: Place, size: int, split: str | None, report: Report
+    source: Place,
+    target: Place,
+    size: int,
+    split: str | None,
+    report: Report,
+    labelled: bool = True,
 ) -> Store:
+    # Only parsing a table shows that it holds vectors, which a store of them can spare.
+    last = Store(target).manifest if is_store(target) else None
+    if last and last.columns and last.origin == _origin(source, size, last.columns):
+        return Store(target)
     vectors = read_vectors(source)
-    stamp = fingerprint(signature(source, alone=bool(vectors)), RULES)
-    size, resize = (len(vectors.columns), "") if vectors else (size, RESIZE)
-    origin = Origin(source=str(source), signature=stamp, size=size, resize=resize)
+    origin = _origin(source, size, vectors.columns if vectors else [])
     if (store := _earlier_store(target, origin)) and store.manifest.origin == origin:
         return store
     with staged_folder(target) as staging, scratch() as spare, ray_scope():
         if vectors:
             write_vectors(vectors, staging, origin)
         else:
-            _build(source, staging, spare / "spool", origin, split, report)
+            images, layout = labelled_images(source, spare / "spool", report, labelled)
+            write_images(images, layout, staging, origin, split, report)
     return Store(target)
+
+
+def _origin(source: Place, size: int, columns: list[str]) -> Origin:
+    """Of a table of vectors, if it has such `columns`."""
+    stamp = fingerprint(signature(source, alone=bool(columns)), RULES)
+    size, resize = (len(columns), "") if columns else (size, RESIZE)
+    return Origin(source=str(source), signature=stamp, size=size, resize=resize)
 
 
 def _dataset_store(dataset: Dataset, target: Place, size: int, report: Report) -> Store:
@@ -203,40 +214,3 @@ def _earlier_store(target: Place, origin: Origin) -> Store | None:
             "Choose a new or empty folder."
         )
     return store
-
-
-def _build(
-    source: Place, folder: Place, spool: Path, origin: Origin, split: str | None, report: Report
-) -> None:
-    images, layout = labelled_images(source, spool, report, split != UNLABELLED)
-    classes = sorted(set(layout.class_of.values()))
-    if split and split != UNLABELLED:
-        resolve_split(split, classes)  # A split that does not fit is refused before decoding.
-    number = {name: position for position, name in enumerate(classes)}
-    labels = [(number[layout.class_of[i.name]], layout.group_of.get(i.name, "")) for i in images]
-
-    need_ray()
-    from .sharding import write_shards  # Ray Data takes seconds to import.
-
-    shards = write_shards(images, labels, origin.size, folder, report)
-    skipped = [entry for shard in shards for entry in shard.skipped]
-    if not (written := [shard for shard in shards if shard.name]):
-        raise UserError(
-            f"No image in {source} could be read. {skipped[0].path}: {skipped[0].reason}."
-        )
-    skipped += layout.skipped
-    kept = np.concatenate([shard.labels for shard in written])
-    hashes = np.frombuffer(b"".join(shard.hashes for shard in written), f"S{HASH_BYTES}")
-    content, own = content_fingerprint(classes, kept, hashes), default_split(classes, layout.parts)
-    Manifest(
-        kind="pixels",
-        fingerprint=fingerprint(content, layout.group_of) if layout.group_of else content,
-        shape=(origin.size, origin.size, max(shard.channels for shard in written)),
-        shards=[shard.name for shard in written],
-        classes=classes,
-        split=own,
-        default_split=own,
-        origin=origin,
-        skipped=sorted(skipped, key=lambda entry: entry.path),
-        tables=layout.tables,
-    ).write(folder)

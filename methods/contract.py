@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..tasks.episodes import PADDING, Episodes, Support
 from .backbones.backbone import Backbone, Preprocessing
-from .backbones.readout import Readout
+from .backbones.readout import read_out
 from .method import Method, accuracy
 from .parts.augmenter import AugmenterSettings
 from .parts.base import Base
@@ -49,9 +49,7 @@ def run_check(check: Callable[[Build], bool], method: type[Method], **settings: 
 
     def build(seed: int) -> Method:
         with seeded(seed, _CPU):
-            backbone = _backbone()
-            if features.layers or features.views > 1:
-                backbone = Readout([backbone], features.layers, features.views, features.augment)
+            backbone = read_out([_backbone()], features)
             built = method(backbone, method.Settings(**{"name": "x", **settings}), _WAYS)
             built = compose(
                 built, features, augmenter, _TRAINING_CLASSES, backbone.core.width

@@ -62,6 +62,8 @@ class Method(nn.Module):
     """Whether it reads `Support.semantics`."""
     uses_support: ClassVar[bool] = True
     needs_clip: ClassVar[bool] = False
+    takes_others: ClassVar[bool] = False
+    """Whether it takes `backbone.others` although it `needs_clip`."""
     reads_tokens: ClassVar[bool] = False
     """Whether the semantics are to be the tokens of a class's name."""
     differentiable: ClassVar[bool] = True

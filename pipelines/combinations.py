@@ -33,11 +33,8 @@ def check_parts(
 ) -> None:
     """What holds whether or not anything trains."""
     name, kind = method.name, find_method(method.name)
-    reading = {
-        "features.layers": features.layers,
-        "features.views": features.views > 1,
-        "backbone.others": backbone.others,
-    }
+    reading = {f"features.{key}": given for key, given in features.given.items()}
+    reading["backbone.others"] = bool(backbone.others)
     making = {"augmenter.name": find_augmenter(augmenter)}
     moving = {"features.transforms": features.transforms}
 
@@ -48,8 +45,10 @@ def check_parts(
     adapts = f"{name} adapts the backbone itself and has no fixed features"
     refuse_any(kind.adapts(method), reading | making | moving, adapts)
     refuse_any(kind.needs_maps, reading | making, f"{name} compares the positions of one map")
-    widening = {key: reading[key] for key in ("features.layers", "backbone.others")}
+    widening = {"features.layers": features.layers, "features.upright": features.upright}
     refuse_any(kind.needs_clip, widening | moving, f"{name} needs CLIP's own space")
+    others = {"backbone.others": backbone.others}
+    refuse_any(kind.needs_clip and not kind.takes_others, others, f"{name} needs CLIP's own space")
     refuse_any(not kind.uses_support, making, f"{name} ignores the support set")
     refuse_any(backbone.name in FOR_VECTORS, reading, f"{backbone.name} takes no images")
     opaque = is_clip(backbone.name) or is_plugin(backbone.name)
@@ -61,6 +60,10 @@ def check_parts(
     _refuse(
         features.views > 1 and not features.augment.active,
         "features.views would all be the same image. Set features.augment.flip=true.",
+    )
+    _refuse(
+        features.upright and features.turns == 1,
+        "features.upright says how turns are combined. Set features.turns=8, or leave it out.",
     )
     _refuse(
         augmenter.name == "trinet" and not features.layers,

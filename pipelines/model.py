@@ -16,7 +16,7 @@ from ..data_prep.several import source_and_class
 from ..data_prep.splits import Split
 from ..methods.backbones.backbone import Preprocessing
 from ..methods.backbones.factory import make_backbone, other_backbones
-from ..methods.backbones.readout import Readout
+from ..methods.backbones.readout import read_out
 from ..methods.backbones.settings import BackboneSettings
 from ..methods.method import Method
 from ..methods.parts.augmenter import AugmenterSettings
@@ -114,9 +114,7 @@ class Card(Schema):
         with seeded(seed, torch.device("cpu")):
             backbone = make_backbone(settings, self.preprocessing, self.columns, self.stitched)
             others = other_backbones(settings, self.preprocessing.size, download)
-            if others or features.layers or features.views > 1:
-                members = [backbone, *others]
-                backbone = Readout(members, features.layers, features.views, features.augment)
+            backbone = read_out([backbone, *others], features)
             if settings.frozen:
                 backbone.freeze()
             method = kind(backbone, self.method, self.protocol.ways)

@@ -47,7 +47,8 @@ class Stages:
             # A network of its own, since a teacher must outlast the next generation's start.
             student = self._job.untrained(recipe.seed + generation).backbone.core
             student.give_maps(backbone.maps)
-            objective = self._objective(student.thaw(), generation)
+            # Weights that a plug-in has frozen itself stay so.
+            objective = self._objective(student.thaw() if student.frozen else student, generation)
             objective.teacher = teacher and teacher.eval().teach
             self._train(name, Updater(objective, recipe.pretrain, self._batches, self._group))
             backbone.load_state_dict(student.state_dict())

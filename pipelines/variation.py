@@ -151,7 +151,8 @@ def _front(card: Card) -> object:
     """All that decides which features the parts and the method were trained on."""
     transforms = transforms_of(find_method(card.method.name), card.features)
     shaping = card.features.model_dump(include={"layers", "power", "shrinkage"})
-    return transforms, shaping, card.backbone.others
+    joined = card.features.turns if card.features.upright else 1
+    return transforms, shaping, joined, card.backbone.others
 
 
 def meanings_for(card: Card, classes: list[str]) -> Meanings:

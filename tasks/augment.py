@@ -1,7 +1,7 @@
 """Augment a batch of images at once, on whichever device holds it."""
 
 import math
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -24,8 +24,8 @@ class Augment(Schema):
 
     crop: NonNegativeInt = 0
     """Pad by this many pixels and crop back at random."""
-    flip: bool = False
-    """Mirror half of the images, left to right."""
+    flip: bool | Literal["classes"] = False
+    """Mirror half of the images, left to right, or half of a task's classes, each as a whole."""
     rotate: float = Field(0, ge=0, le=180)
     """Turn by up to this many degrees."""
     stretch: float = Field(0, ge=0, lt=1)
@@ -63,7 +63,7 @@ class Augment(Schema):
         # Whole pixels, so that a crop or a flip alone blurs nothing.
         pixels = (uniform[:, :2] * (2 * self.crop + 1)).floor().clamp(max=2 * self.crop) - self.crop
         x, y = (pixels * 2 / images.shape[-1]).unbind(1)
-        mirror = 1 - 2 * self.flip * (uniform[:, self.MIRROR] < 0.5)
+        mirror = 1 - 2 * bool(self.flip) * (uniform[:, self.MIRROR] < 0.5)
         angle = math.radians(self.rotate) * (2 * uniform[:, 3] - 1)
         wide, tall, shear = (self.stretch * (2 * uniform[:, 4:] - 1)).unbind(1)
         wide, tall, cos, sin = mirror * (1 + wide), 1 + tall, angle.cos(), angle.sin()

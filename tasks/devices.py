@@ -1,4 +1,4 @@
-"""Move arrays to a GPU without making the host wait for it."""
+"""What a device can do, and moving arrays to it without making the host wait."""
 
 import numpy as np
 import torch
@@ -11,6 +11,13 @@ def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """From pinned memory the copy is queued, so the host goes on to load the next tasks."""
     tensor = torch.as_tensor(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def multiplies_bfloat16(device: torch.device) -> bool:
+    """Whether it has instructions for that. Emulating them takes twice as long as float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def has_room(size: int, device: torch.device) -> bool:

@@ -85,6 +85,10 @@ class Sampler:
         inputs = fetch(draw.items)
         if augment and augment.active:
             uniform = uniforms(self.generators("augment", indices), inputs.shape[1], augment.DRAWS)
+            if augment.flip == "classes":
+                by_class = uniforms(self.generators("mirror", indices), self.pool.class_count)
+                classes = self.pool.class_of(draw.items)
+                uniform[..., augment.MIRROR] = np.take_along_axis(by_class, classes, 1)
             changed = augment(inputs.flatten(0, 1), upload(uniform, inputs.device).flatten(0, 1))
             inputs = changed.unflatten(0, inputs.shape[:2])
         return self.episodes_of(draw, inputs)

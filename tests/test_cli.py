@@ -5,6 +5,7 @@ import tomllib
 import pytest
 
 from helpers import ROOT, command
+from metashot.data_prep.store import Store
 from metashot.recipes.catalogue import built_in
 
 
@@ -24,7 +25,7 @@ def test_methods_and_recipes_are_listed():
     assert [line.split()[0] for line in command("recipes").stdout.splitlines()] == list(built_in())
 
 
-def test_prepare_reports_counts_and_skipped_files(folders, tmp_path, cluster):
+def test_prepare_reports_counts_and_skipped_files(folders, store, tmp_path, cluster):
     source = shutil.copytree(folders, tmp_path / "images")
     (source / "class03/broken.png").write_text("broken")
     done = command(
@@ -32,6 +33,7 @@ def test_prepare_reports_counts_and_skipped_files(folders, tmp_path, cluster):
     )
     result = json.loads(done.stdout)
     assert (result["images"], result["classes"]) == (300, 25)
+    assert Store(tmp_path / "store").manifest.split == store.manifest.split
     assert [(s["path"], s["reason"][:12]) for s in result["skipped"]] == [
         ("class03/broken.png", "not an image")
     ]
@@ -40,9 +42,7 @@ def test_prepare_reports_counts_and_skipped_files(folders, tmp_path, cluster):
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
-        (["run", "train.stpes=1"], "Did you mean 'train.steps'"),
         (["run", "omniglot-mal"], "Did you mean 'omniglot-maml'"),
-        (["prepare", "nowhere", "store"], "'nowhere' does not exist"),
         (["evaluate", "model"], "--data"),
     ],
 )

@@ -7,6 +7,7 @@ import yaml
 
 from helpers import ROOT
 from metashot.methods.registry import METHODS
+from metashot.pipelines.recipe_files import flatten, load_recipe
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
@@ -25,6 +26,11 @@ def test_the_leaderboard_has_every_method_and_its_pages_follow_from_its_results(
     tables = yaml.safe_load((ROOT / "benchmarks/leaderboard.yaml").read_text())
     results = json.loads((ROOT / "benchmarks/leaderboard.json").read_text())
     assert {row["method"] for row in results.values()} == METHODS.keys()
+    for key in results:
+        table, row = key.split("/")
+        table, row = tables[table], tables[table]["rows"][row]
+        given = flatten(table.get("settings", {})) | flatten(row.get("settings", {}))
+        assert given.get("data.split") or load_recipe(row.get("recipe", table.get("recipe"))).data.split
     for page, text in runpy.run_path(ROOT / "benchmarks/pages.py")["render"](
         tables, results
     ).items():

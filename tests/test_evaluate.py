@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from helpers import CPU, command, marks, patterns, tiny_job, write_store
+from metashot.cli.main import app
 from metashot.data_prep.errors import UserError
 from metashot.data_prep.splits import Split
 from metashot.data_prep.store import Store
@@ -51,6 +52,14 @@ def test_forked_processes_give_the_score_of_one(trained, store, monkeypatch):
     result = evaluate(model, store.folder, ["device=cpu", "report=false"])
     assert (result.accuracy, result.ci95) == (expected.accuracy, expected.ci95)
     assert len(forks) == 4 or sys.platform != "linux" or torch.cuda.is_available()
+
+
+def test_the_printed_score_has_its_episodes_and_its_interval(trained, store, capsys):
+    model, expected = trained["protonet"]
+    app(["evaluate", str(model), "--data", str(store.folder)], standalone_mode=False)
+    printed = capsys.readouterr().out
+    for part in ("20 episodes", "95% interval", f"{100 * expected.accuracy:.2f}"):
+        assert part in printed
 
 
 def test_query_statistics_mark_the_result_transductive(trained, store):

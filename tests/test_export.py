@@ -44,7 +44,9 @@ def tutorial(models, tmp_path_factory):
         if "--register" not in line:
             own = "" if re.search("--model|export", line) else f" --model {models('protonet')}"
             script += f"app(shlex.split({line + own!r})[1:], standalone_mode=False)\n"
-    subprocess.run([sys.executable, "-c", script], cwd=folder, check=True)
+    script += "assert 'ray' not in sys.modules"
+    with (folder / "printed.txt").open("w") as printed:
+        subprocess.run([sys.executable, "-c", script], cwd=folder, stdout=printed, check=True)
     return folder, Classifier.load(folder / "bird-classifier").predict(folder / "new.jpg")[0]
 
 
@@ -53,6 +55,9 @@ def test_the_tutorial_s_commands_and_python_agree(tutorial, models, monkeypatch,
     assert Classifier.load(folder / "bird-classifier").classes == ["class02", "红雀 007", "class00"]
     assert len((folder / "results.csv").read_text("utf-8-sig").splitlines()) == 7
     monkeypatch.chdir(folder)
+    (first,) = Classifier.fit("birds", models("protonet")).predict("new.jpg")
+    line = next(line for line in Path("printed.txt").read_text().splitlines() if "new.jpg" in line)
+    assert first.label in line and f"{first.probabilities[first.label]:.0%}" in line
     (code,) = (text for kind, text in BLOCKS if kind == "python" and "Classifier.fit" in text)
     exec(code.replace('fit("birds")', f'fit("birds", "{models("protonet")}")'), {})
     assert "new.jpg" in capsys.readouterr().out

@@ -5,10 +5,12 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
+import ray
 import torch
 from safetensors.torch import load_file
 
@@ -93,7 +95,7 @@ class Poisoned(ProtoNet):
 """
 
 
-def test_a_nan_on_one_rank_stops_all_before_the_update(store, tmp_path, cluster):
+def test_a_nan_on_one_rank_stops_all_before_the_update(store, tmp_path, cluster, monkeypatch):
     (tmp_path / "mine.py").write_text(POISONED)
     changes = {"data.source": store.folder, "method.name": "mine:Poisoned", "train.workers": 2}
     settings = arguments(tiny(changes=changes | {"name": "poisoned"}))
@@ -102,11 +104,26 @@ def test_a_nan_on_one_rank_stops_all_before_the_update(store, tmp_path, cluster)
     assert "before step 3 of train" in done.stderr
     assert "Traceback" not in done.stderr
     assert recorded("poisoned").info.status == "FAILED"
-    last = load_file(run_folder("poisoned") / "checkpoints/train-last.safetensors")
-    assert all(tensor.isfinite().all() for tensor in last.values())
+    last = run_folder("poisoned") / "checkpoints/train-last.safetensors"
+    assert load_checkpoint(last, tiny_job(store).card.build()).step == 2
+    assert all(tensor.isfinite().all() for tensor in load_file(last).values())
     (tmp_path / "mine.py").write_text(POISONED.replace("torch.nan", "1"))
-    assert "the plug-ins' fingerprint was" in command("run", *settings, cwd=tmp_path).stderr
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    with pytest.raises(UserError, match="the plug-ins' fingerprint was"):
+        run("demo", settings)
+    del sys.modules["mine"]
     assert cores_are_free()
+
+
+def test_workers_that_keep_dying_end_the_run_in_an_error(store, cluster, monkeypatch):
+    def die(*_):
+        raise ray.exceptions.RayActorError
+
+    monkeypatch.setattr("metashot.pipelines.launch._fit", die)
+    with pytest.raises(UserError, match="lost 3 times without progress"):
+        run("demo", tiny(changes={"data.source": store.folder, "name": "dying"}))
+    assert recorded("dying").info.status == "FAILED"
 
 
 def die_in_the_second_checkpoint(store, folder):

@@ -113,6 +113,7 @@ def test_maml_equals_learn2learn(store, name, statistics):
         {},
         {"method.statistics": "query"},
         {"backbone.name": "resnet12", "backbone.width": 2},
+        {"backbone.name": "resnet10", "backbone.width": 2, "backbone.input_size": 64},
         {"backbone.name": "timm:test_resnet", "backbone.input_size": 64},
         {"backbone.name": "timm:test_vit", "backbone.input_size": 32},
     ],

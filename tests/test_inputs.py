@@ -204,6 +204,8 @@ def test_a_table_of_vectors_is_prepared_trained_on_and_predicted(vectors, tmp_pa
     changes = {"data.source": store.folder, "train.steps": 30, "train.validate_every": 30}
     job = Planner().job(load_recipe("demo", tiny(changes=changes | {"report": True})))
     assert job.execute(tmp_path, Group()).marks.scores[0].accuracy > 0.85
+    maml = Planner().job(load_recipe("demo", tiny("maml", changes)))
+    assert maml.execute(tmp_path / "maml", Group()).marks.scores[0].accuracy > 0.7
 
     # Other columns first, decimal commas, and no labels.
     rows = [";".join(map(str, row[::-1])).replace(".", ",") for row in values[:3, 0]]
@@ -214,6 +216,7 @@ def test_a_table_of_vectors_is_prepared_trained_on_and_predicted(vectors, tmp_pa
             classifier.predict(each) for each in (tmp_path / "new.csv", values[:3, 0])
         )
         assert [each.probabilities for each in found] == [each.probabilities for each in expected]
+        assert [each.label for each in found] == ["000", "001", "002"]
     assert found[0].path == "new.csv, line 2"
     (tmp_path / "new.csv").write_text("a,b,c,d,e,g\n1,2,3,4,5,6")
     with pytest.raises(UserError, match="'f', 'g' differ"):

@@ -9,11 +9,13 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib.metadata import distributions, version
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
+from packaging.requirements import Requirement
 
 from helpers import ROOT, arguments, eventually, tiny
 
@@ -27,6 +29,10 @@ def private_clusters(tmp_path_factory, store):
         [*pip, "--no-deps", "--no-build-isolation", "--target", site, source], check=True
     )
     shutil.rmtree(source)
+    (installed,) = distributions(path=[str(site)])
+    assert "Tag: py3-none-any" in installed.read_text("WHEEL")
+    needed = {each.name: each.specifier for each in map(Requirement, installed.requires)}
+    assert all(version(name) in needed[name] for name in ("torch", "torchvision"))
     (folder / "tasks.py").write_text("raise ImportError('a user module of the same name')")
 
     # The product must keep quiet by itself, so the variables that would silence it are removed.

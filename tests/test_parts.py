@@ -16,7 +16,7 @@ from helpers import CPU, marks, patterns, tiny, tiny_job, write_store
 from metashot.data_prep.errors import UserError
 from metashot.methods.backbones.backbone import Backbone, Preprocessing
 from metashot.methods.backbones.convnets import conv4
-from metashot.methods.backbones.readout import Readout
+from metashot.methods.backbones.readout import Readout, ReadoutSettings
 from metashot.methods.parts.augmenter import AugmenterSettings
 from metashot.methods.parts.base import Base, Shapes
 from metashot.methods.parts.composition import AUGMENTERS
@@ -27,7 +27,6 @@ from metashot.pipelines.group import Group
 from metashot.pipelines.model import Model
 from metashot.pipelines.recipe_files import load_recipe
 from metashot.pipelines.run import run
-from metashot.tasks.augment import Augment
 from metashot.tasks.episodes import Support
 
 WIDTH = 8
@@ -82,7 +81,7 @@ def test_layers_are_the_mean_maps_that_hooks_see(kind):
     own = plain(images)
     mean = network.norm(seen[0])[:, 1:].mean(1) if kind == "test_vit" else seen[0].mean((2, 3))
     other = backbone_of(conv4(3, 4))
-    readout = Readout([plain, other], [2], 1, Augment()).eval()
+    readout = Readout([plain, other], ReadoutSettings(layers=[2])).eval()
     pieces = [F.normalize(each) for each in (own, mean, other(images))]
     torch.testing.assert_close(readout(images), torch.cat(pieces, dim=1))
     assert readout.parts == [piece.shape[1] for piece in pieces]
@@ -91,9 +90,24 @@ def test_layers_are_the_mean_maps_that_hooks_see(kind):
 @torch.no_grad()
 def test_views_average_an_image_and_its_mirror_and_have_a_cache_of_their_own():
     plain, images = backbone_of(conv4(3, 6)), torch.rand(3, 3, 32, 32)
-    two, three = (Readout([plain], [], views, Augment(flip=True)).eval() for views in (2, 3))
+    two, three = (Readout([plain], ReadoutSettings(views=views)).eval() for views in (2, 3))
     torch.testing.assert_close(two(images), (plain(images) + plain(images.flip(-1))) / 2)
     assert len({each.fingerprint() for each in (plain, two, three)}) == 3
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("turns", [4, 8])
+def test_turns_are_averaged_or_laid_end_to_end(turns):
+    plain, images = backbone_of(conv4(3, 6)), torch.rand(3, 3, 32, 32)
+    sides = [images, images.flip(-1)][: turns // 4]
+    each = [plain(side.rot90(turn, (2, 3))) for side in sides for turn in range(4)]
+    averaged = Readout([plain], ReadoutSettings(turns=turns)).eval()
+    joined = Readout([plain], ReadoutSettings(turns=turns, upright=True)).eval()
+    torch.testing.assert_close(averaged(images), sum(each) / turns)
+    torch.testing.assert_close(averaged(images.rot90(1, (2, 3))), averaged(images))
+    torch.testing.assert_close(joined(images), torch.cat(each, dim=1))
+    assert averaged.fingerprint() != joined.fingerprint()
+    assert joined.train()(images).shape[1] == joined.width == sum(joined.parts)
 
 
 def test_a_large_network_has_the_same_features_with_and_without_gradients():
@@ -297,6 +311,8 @@ def test_an_adapter_trains_on_a_frozen_backbone_and_resumes_to_the_same_score(st
         ("omniglot-maml", "augmenter.name=noise", "adapts the backbone.*augmenter.name"),
         ("omniglot-maml", "backbone.precision=mixed", "backbone.precision=float32"),
         ("cifar-fs-frn", "features.views=2", "positions of one map"),
+        ("omniglot-maml", "features.turns=4", "adapts the backbone.*features.turns"),
+        ("demo", "features.upright=true", "Set features.turns"),
         ("demo", "features.transforms=centre", "training would change"),
         ("demo", "augmenter.name=vae", "training would change"),
         ("demo", "augmenter.name=smoot", "Did you mean 'smote'"),

@@ -197,10 +197,13 @@ def test_a_model_with_columns_is_saved_and_scored_on_each_source(store, tmp_path
     assert Model.load(tmp_path / "model").method.backbone.parts == [8, 8]
 
 
-def test_mixed_precision_rounds_in_training_alone():
+def test_mixed_precision_rounds_in_training_alone_and_only_where_that_is_quicker(monkeypatch):
     torch.set_default_dtype(torch.float32)
     backbone, images = objective().backbone, pictures()
     exact = [deepcopy(backbone).train(mode)(images) for mode in (False, True)]
     backbone.precision = "mixed"
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    assert torch.equal(deepcopy(backbone).train()(images), exact[1])
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     assert torch.equal(backbone.eval()(images), exact[0])
     assert 0 < (backbone.train()(images) - exact[1]).abs().mean() < 0.1

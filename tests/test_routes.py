@@ -166,6 +166,7 @@ def as_on_a_gpu(monkeypatch):
         ("maml", {"method.statistics": "query"}),
         ("maml", {"method.statistics": "running"}),
         ("maml", {"backbone.name": "resnet12", "backbone.width": 2}),
+        ("maml", {"backbone.name": "resnet10", "backbone.width": 2, "backbone.input_size": 64}),
     ],
     ids=str,
 )

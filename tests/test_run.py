@@ -1,12 +1,15 @@
 """Whole runs on Ray Train workers, recorded in MLflow."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import ray
 import torch
+from PIL import Image
 from safetensors.torch import load_file
+from torch.nn.utils import parameters_to_vector
 
 from helpers import (
     SMALL_METHODS,
@@ -43,6 +46,7 @@ def test_two_workers_reach_the_weights_of_one_in_float64(store, tmp_path, float6
     parts = {"pretrain": terms | {"distillations": 1}, "augmenter": {"name": "vae", "steps": 3}}
     cases["parts"] = tiny("rfs", brief | parts | {"features.transforms": ["whiten"]})
     cases["variable"] = tiny(changes={"protocol.name": "meta-dataset", "protocol.episodes": 20})
+    cases["eight"] = tiny("maml", {"train.meta_batch": 8, "train.steps": 1})
     cases["idle"] = tiny("maml", {"train.meta_batch": 1})
     recipes = {name: load_recipe("demo", changes) for name, changes in cases.items()}
     jobs = {name: job_of(recipe, store) for name, recipe in recipes.items()}
@@ -52,7 +56,14 @@ def test_two_workers_reach_the_weights_of_one_in_float64(store, tmp_path, float6
     @ray.remote(max_calls=1)
     def work(rank):
         from metashot.data_prep.store import Store
+        from metashot.pipelines.update import Updater
 
+        def apply_and_compare_ranks(updater, step, apply=Updater.apply):
+            apply(updater, step)
+            mine = parameters_to_vector(w.flatten() for w in updater.method.parameters())
+            assert torch.equal(*group.gather(mine.detach()))
+
+        Updater.apply = apply_and_compare_ranks
         torch.set_default_dtype(torch.float64)
         meeting = f"file://{tmp_path}/meeting"
         torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
@@ -86,13 +97,15 @@ def test_two_workers_reach_the_weights_of_one_in_float64(store, tmp_path, float6
 
 def test_a_run_is_recorded_whole_and_not_run_twice(folders, cluster, tmp_path, monkeypatch):
     other = write_store(tmp_path / "other", patterns(25, 12, seed=1))
+    folders = shutil.copytree(folders, tmp_path / "mixed")
+    Image.linear_gradient("L").resize((50, 30)).save(folders / "class00/grey.jpg")
     changes = {"data.source": folders, "data.size": 16, "name": "whole", "report": True}
     done = command("run", *arguments(tiny("leo", changes)), "--json", RAY_ADDRESS=cluster)
     assert done.returncode == 0, done.stderr
     assert "train 4/4" in done.stderr
     assert "INFO" not in done.stderr
     result = json.loads(done.stdout)
-    assert result["transductive"] is False
+    assert (result["transductive"], result["skipped_files"]) == (False, 0)
     assert result["tasks_per_second"] > 0
 
     client, _ = connect()

@@ -216,6 +216,15 @@ def test_tip_adapter_adds_the_paper_s_cache_term_and_evens_out_the_shots(float64
     )
 
 
+def test_tip_adapter_reads_names_in_clip_s_features_and_votes_with_the_others_too(float64):
+    tasks, texts = task(shots=(2, 2, 2)), F.normalize(torch.randn(WAYS, 2))
+    tasks = replace(tasks, support=replace(tasks.support, semantics=texts[None]))
+    keys, labels, query = parts(tasks)
+    votes = (5.5 * (F.normalize(query) @ F.normalize(keys).T - 1)).exp()
+    expected = 100 * F.normalize(query[:, :2]) @ texts.T + votes @ F.one_hot(labels).double()
+    torch.testing.assert_close(logits_of(build("tip-adapter"), tasks), expected)
+
+
 @pytest.fixture
 def towers(monkeypatch):
     vision = {"image_size": 4, "patch_size": 2, "layers": 1, "width": 8, "head_width": 4}

@@ -1,7 +1,10 @@
 """Whole sweeps on Ray Tune, recorded in MLflow."""
 
 import json
+import re
+import socket
 import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -69,6 +72,16 @@ def witness(tmp_path, store):
     (tmp_path / "witness.py").write_text(WITNESS)
     changes = {"data.source": store.folder, "method.name": "witness:Witness"}
     return tiny(changes=changes | {"train.steps": 18, "train.meta_batch": 2})
+
+
+@pytest.fixture
+def winner_here(monkeypatch):
+    """Test the winner in this process, which spares a start of Ray Train."""
+
+    def here(given, layout, tracker):
+        return given.carry_out(given.open(), Group(), tracker.report)
+
+    monkeypatch.setattr("metashot.pipelines.launch.launch", here)
 
 
 def tasks_by(column, folder):
@@ -163,7 +176,10 @@ def test_a_killed_sweep_resumes_where_each_trial_was(witness, cluster, tmp_path,
     before = tasks_by(0, tmp_path)
     assert before["good"] == 72 > before["slow"] >= 24
 
-    assert "sweep.rungs was 2" in command(*line, "sweep.rungs=3", cwd=tmp_path).stderr
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "witness", raising=False)
+    with pytest.raises(UserError, match=r"sweep\.rungs was 2"):
+        sweep("demo", settings | {"sweep.rungs": 3})
     result = json.loads(command(*line, cwd=tmp_path).stdout)
     # The last is stopped for scores from before the kill.
     assert tasks_by(0, tmp_path) - before == {"slow": 48, "bad": 24}
@@ -174,7 +190,7 @@ def test_a_killed_sweep_resumes_where_each_trial_was(witness, cluster, tmp_path,
     assert curve_steps(client, runs[1].info.run_id, "train/loss") == list(range(1, 37))
 
 
-def test_six_multi_worker_trials_take_turns_and_leave_every_core_free(store):
+def test_six_multi_worker_trials_take_turns_and_leave_every_core_free(store, winner_here):
     # Only the recipe's own rate, which goes first, moves the weights.
     changes = {"data.source": store.folder, "train.workers": int(ray.cluster_resources()["CPU"])}
     changes |= {"train.steps": 90, "train.val_episodes": 30, "backbone.width": 4, "train.lr": 0.02}
@@ -182,11 +198,12 @@ def test_six_multi_worker_trials_take_turns_and_leave_every_core_free(store):
     result = sweep("demo", tiny(changes=changes | {"sweep.space.train.lr": rates}))
     statuses = Counter(trial.status for trial in result.trials)
     assert statuses["stopped early"] >= 3 and statuses["finished"] + statuses["stopped early"] == 6
+    assert len(children(result.run_id)) == 6
     assert cores_are_free()
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 
 
-def test_the_time_may_end_while_workers_start_and_their_room_is_freed(store, monkeypatch):
+def test_the_time_may_end_while_workers_start_and_their_room_is_freed(store, monkeypatch, winner_here):
     def second_trial_is_starting(conductor):
         return len(conductor.ledger.trials) == 2 and ray.available_resources().get("CPU", 0) == 0
 
@@ -197,7 +214,7 @@ def test_the_time_may_end_while_workers_start_and_their_room_is_freed(store, mon
     assert cores_are_free()
 
 
-def test_a_last_trial_whose_actor_dies_as_it_is_handed_over_starts_again(store, monkeypatch):
+def test_a_last_trial_whose_actor_dies_as_it_is_handed_over_starts_again(store, monkeypatch, winner_here):
     hand_over, held, done = TuneController._schedule_trial_reset, [], []
 
     def hold_the_first(controller, trial, *arguments, **options):
@@ -231,7 +248,8 @@ def test_a_node_that_cannot_see_the_store_ends_the_sweep_and_fails_no_trial(tmp_
         if event.note.startswith("If this sweep stops"):
             source.rename(tmp_path / "hidden")
 
-    with pytest.raises(UserError, match=r"On node .*the store .* is not there"):
+    node, path = map(re.escape, (socket.gethostname(), str(source)))
+    with pytest.raises(UserError, match=f"On node {node} .*the store {path} is not there"):
         sweep("demo", settings, hide)
     assert not any(trial.ended for trial in Ledger.read(run_folder("blind", "sweep")).trials)
 
@@ -245,7 +263,7 @@ def test_training_free_settings_share_one_feature_store(store, tmp_path, monkeyp
     assert len(list((tmp_path / "features").glob("[!.]*"))) == 1
 
 
-def test_the_time_ends_a_sweep_and_failing_everywhere_is_an_error(store):
+def test_the_time_ends_a_sweep_and_failing_everywhere_is_an_error(store, winner_here):
     changes = {"data.source": store.folder, "train.steps": 27, "sweep.minutes": 0.15}
     result = sweep("demo", tiny(changes=changes))
     assert 9 < result.seconds < 20

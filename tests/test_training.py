@@ -1,6 +1,7 @@
 """The training loop and the scorer, in one process and without Ray."""
 
 import json
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -12,6 +13,8 @@ from helpers import CPU, SMALL_METHODS, TINY_METHODS, marks, tiny_job
 from metashot.data_prep.errors import UserError
 from metashot.data_prep.store import Store
 from metashot.methods.backbones.backbone import Backbone
+from metashot.methods.backbones.convnets import conv4
+from metashot.methods.backbones.settings import OWN
 from metashot.methods.method import accuracy
 from metashot.pipelines.checkpoints import load_checkpoint
 from metashot.pipelines.features import feature_store
@@ -30,12 +33,11 @@ def weights(folder):
     return load_file(folder / "model/weights.safetensors")
 
 
-def updater_of(job, indices=lambda tasks: tasks):
+def updater_of(job, indices=lambda tasks: tasks, rank=0, workers=1):
     sampler = EpisodeSampler(job.training_pool, job.recipe.train_shape, 0)
     images = partial(sampler.pool.images, device=CPU)
-    return Updater(
-        job.card.build(), job.recipe.train, lambda t: sampler.load(indices(t), images), Group()
-    )
+    method, group = job.card.build(), Group(rank, workers)
+    return Updater(method, job.recipe.train, lambda t: sampler.load(indices(t), images), group)
 
 
 def gradient(updater):
@@ -59,6 +61,34 @@ def test_the_gradient_is_the_mean_over_all_tasks(store, float64):
     each = [gradient(updater_of(job, lambda tasks, i=i: [i] * len(tasks))) for i in range(4)]
     assert not torch.allclose(each[0], each[1])
     torch.testing.assert_close(gradient(updater_of(job)), torch.stack(each).mean(0))
+
+
+@pytest.mark.parametrize("workers", [2, 3, 4, 6])
+def test_workers_share_four_tasks_once_and_weigh_them_exactly(store, float64, monkeypatch, workers):
+    monkeypatch.setattr(Group, "sum", lambda group, values: values)
+    job, loaded = tiny_job(store, "maml"), []
+    shares = [
+        gradient(updater_of(job, lambda tasks: loaded.extend(tasks) or tasks, rank, workers))
+        for rank in range(workers)
+    ]
+    assert sorted(loaded) == [0, 1, 2, 3]
+    torch.testing.assert_close(sum(shares), gradient(updater_of(job)), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("stage", ["pretrain", "train"])
+def test_the_frozen_half_of_a_network_stays_fixed(store, tmp_path, monkeypatch, stage):
+    def half_frozen(*arguments):
+        network = conv4(*arguments)
+        network[:2].requires_grad_(False)
+        return network
+
+    monkeypatch.setitem(OWN, "conv4", half_frozen)
+    changes = {"train.steps": 0, "pretrain.images": 8, "pretrain.val_episodes": 0}
+    job = tiny_job(store, "maml", changes | {f"{stage}.steps": 2, f"{stage}.weight_decay": 0.1})
+    job.execute(tmp_path, Group())
+    before, after = job.card.build().backbone, Model.load(tmp_path / "model").method.backbone
+    pairs = zip(before.network[:4], after.network[:4], strict=True)
+    assert [torch.equal(a[0].weight, b[0].weight) for a, b in pairs] == [True, True, False, False]
 
 
 def test_running_statistics_follow_plain_batch_normalisation(store, float64):
@@ -98,22 +128,27 @@ def test_schedules_equal_torch(schedule):
         reference.step()
 
 
-@pytest.mark.parametrize("method", ["protonet", "maml", "leo"])
-def test_an_interrupted_job_continues_to_the_same_weights(store, tmp_path, method):
-    def interrupt(event):
-        if (event.stage, event.done) == ("train", 5):
+def interrupt_at(step):
+    def report(event):
+        if (event.stage, event.done) == ("train", step):
             raise KeyboardInterrupt
 
+    return report
+
+
+@pytest.mark.parametrize("method", ["protonet", "maml", "leo"])
+def test_an_interrupted_job_continues_to_the_same_weights(store, tmp_path, method):
     job = tiny_job(store, method, {"train.steps": 10})
     whole = job.execute(tmp_path / "whole", Group())
     with pytest.raises(KeyboardInterrupt):
-        job.execute(tmp_path / "cut", Group(), interrupt)
+        job.execute(tmp_path / "cut", Group(), interrupt_at(5))
     events = []
     resumed = job.execute(tmp_path / "cut", Group(), events.append)
     points = [event.done for event in events if event.stage == "train" and event.metrics]
     assert points == list(range(1, 11))
     assert next(e.done for e in events if e.stage == "train" and not e.metrics) == 4
     assert marks(resumed) == marks(whole)
+    assert resumed.stages["train"].best_step == whole.stages["train"].best_step
     lasts = (
         load_file(tmp_path / f"{n}/checkpoints/train-last.safetensors") for n in ("cut", "whole")
     )
@@ -121,13 +156,9 @@ def test_an_interrupted_job_continues_to_the_same_weights(store, tmp_path, metho
 
 
 def test_checkpoints_also_follow_the_clock(store, tmp_path):
-    def interrupt(event):
-        if event.done == 3:
-            raise KeyboardInterrupt
-
     job = tiny_job(store, changes={"train.validate_every": 4, "train.checkpoint_seconds": 1e-9})
     with pytest.raises(KeyboardInterrupt):
-        job.execute(tmp_path, Group(), interrupt)
+        job.execute(tmp_path, Group(), interrupt_at(3))
     last = tmp_path / "checkpoints/train-last.safetensors"
     assert load_checkpoint(last, job.card.build()).step == 3
 
@@ -140,6 +171,8 @@ def test_the_model_is_the_best_on_validation_not_the_last(store, tmp_path, monke
     events, apply = [], Updater.apply
     monkeypatch.setattr(Updater, "apply", spoil_the_last)
     job = tiny_job(store, changes={"train.steps": 12, "train.val_episodes": 30})
+    with pytest.raises(KeyboardInterrupt):  # The best score must outlast a restart.
+        job.execute(tmp_path, Group(), interrupt_at(11))
     position = job.execute(tmp_path, Group(), events.append).stages["train"]
     curve = {e.done: e.metrics["val_accuracy"] for e in events if "val_accuracy" in e.metrics}
     assert position.best_accuracy == max(curve.values()) > curve[12]
@@ -148,7 +181,10 @@ def test_the_model_is_the_best_on_validation_not_the_last(store, tmp_path, monke
     assert score(saved, val, 30, Group()).accuracy == curve[position.best_step]
 
 
-def test_training_reads_no_test_image(store, tmp_path, monkeypatch):
+@pytest.mark.parametrize("episodes", [0, 4])
+def test_training_reads_no_test_image_and_validation_alone_reads_its_own(
+    store, tmp_path, monkeypatch, episodes
+):
     read, gather = set(), Store.gather
 
     def spy(self, rows):
@@ -157,9 +193,12 @@ def test_training_reads_no_test_image(store, tmp_path, monkeypatch):
         return gather(self, rows)
 
     monkeypatch.setattr(Store, "gather", spy)
-    tiny_job(store, "leo", {"seed": 5, "method.inner_lr": 0.1}).execute(tmp_path, Group())
+    changes = {f"{stage}.val_episodes": episodes for stage in ("pretrain", "train")}
+    changes |= {"seed": 5 + episodes, "method.inner_lr": 0.1}
+    tiny_job(store, "leo", changes).execute(tmp_path, Group())
     split = store.manifest.split
-    assert {store.manifest.classes[label] for label in read} == {*split.train, *split.val}
+    allowed = {*split.train, *(split.val if episodes else ())}
+    assert {store.manifest.classes[label] for label in read} == allowed
 
 
 def test_a_nan_stops_before_the_update_and_keeps_the_checkpoint(store, tmp_path, monkeypatch):
@@ -231,9 +270,14 @@ def test_a_saved_model_gives_the_score_of_its_run(store, tmp_path, method):
     job = tiny_job(store, method)
     findings = job.execute(tmp_path, Group())
     model = Model.load(tmp_path / "model")
-    assert (
-        score(model.method, job.exam.samplers[0], 20, Group()).accuracy == marks(findings).accuracy
-    )
+    before = deepcopy(model.method.state_dict())
+    scored = score(model.method.train(), job.exam.samplers[0], 20, Group())
+    assert scored.accuracy == marks(findings).accuracy
+    torch.testing.assert_close(model.method.state_dict(), before, rtol=0, atol=0)
+    inputs, pool = model.card.preprocessing, job.training_pool
+    assert (inputs.size, inputs.resize) == (16, store.manifest.origin.resize)
+    assert inputs.mean == pytest.approx(store.gather(pool.rows).mean((0, 1, 2)) / 255, abs=0.01)
+    assert model.card.data_fingerprint == store.manifest.fingerprint
     found = {"train_seconds": findings.train_seconds, "temperature": model.card.temperature}
     assert model.card == job.card.model_copy(update=found)
     assert model.card.training_classes == store.manifest.split.train

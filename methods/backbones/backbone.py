@@ -14,6 +14,7 @@ from torch.func import functional_call
 from ...data_prep.errors import UserError
 from ...data_prep.schema import Schema, fingerprint
 from ...tasks.augment import to_grey
+from ...tasks.devices import multiplies_bfloat16
 from ..randomness import seeded
 from .columns import Columns
 from .products import OneDNNProducts, has_large_products, suits_onednn
@@ -40,7 +41,7 @@ class Preprocessing(Schema):
 
 
 Precision = Literal["float32", "mixed", "bfloat16"]
-"""`mixed` is bfloat16 in training alone."""
+"""`mixed` is bfloat16 in training alone, and only on a device where that is quicker."""
 
 
 class Backbone(nn.Module):
@@ -132,7 +133,8 @@ class Backbone(nn.Module):
 
     def precise(self, images: Tensor) -> AbstractContextManager[Any]:
         """What to run the network in."""
-        if self.precision == "bfloat16" or (self.precision == "mixed" and self.training):
+        mixed = self.precision == "mixed" and self.training and multiplies_bfloat16(images.device)
+        if mixed or self.precision == "bfloat16":
             return torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False)
         return OneDNNProducts() if self._is_large and suits_onednn(images) else nullcontext()
 

@@ -4,23 +4,17 @@ from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 
-from ...data_prep.schema import Schema
-from ...tasks.augment import Augment
+from ..backbones.readout import ReadoutSettings
 from ..solvers import mlp
 
 TransformName = Literal["centre", "l2", "power", "whiten", "adapter", "attention"]
 _REDUCTION = 4
 
 
-class FeatureSettings(Schema):
-    layers: list[PositiveInt] = Field([], max_length=64)
-    """Blocks of the backbone, from 1, whose mean maps are added to its features."""
-    views: int = Field(1, ge=1, le=100)
-    """Features are averaged over the image and so many less one copies, changed by `augment`."""
-    augment: Augment = Augment(flip=True)
+class FeatureSettings(ReadoutSettings):
     transforms: list[TransformName] | None = Field(None, max_length=16)
     """In order. Default: what the method asks for."""
     power: float = Field(0.5, gt=0, le=1)

@@ -63,7 +63,7 @@ class TipAdapter(ZeroShotCLIP):
     """Adds a vote of the similar support images to zero-shot CLIP (Zhang et al., 2022)."""
 
     Settings = TipAdapterSettings
-    uses_support = True
+    uses_support = takes_others = True
     sweep_space = {"method.alpha": {"log_uniform": [0.5, 30]}, "method.beta": {"uniform": [1, 10]}}
 
     def adapt(self, support: Support) -> Cache:
@@ -85,7 +85,9 @@ class TipAdapter(ZeroShotCLIP):
     def predict(self, state: Cache, query: Tensor) -> Tensor:
         affinity = F.normalize(query, dim=-1) @ state.keys.mT
         votes = (self.settings.beta * (affinity - 1)).exp() @ state.values
-        return super().predict(state.texts, query) + self.settings.alpha * votes
+        # Names live in CLIP's space, which comes first. The cache compares all the features.
+        own = query[..., : state.texts.shape[-1]]
+        return super().predict(state.texts, own) + self.settings.alpha * votes
 
 
 class CoOpSettings(MethodSettings):

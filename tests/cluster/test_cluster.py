@@ -204,6 +204,8 @@ class Mine(nn.Sequential):
 
 def test_leo_on_a_plugin_backbone_trains_on_both_nodes_through_an_outage(lab, tmp_path):
     (tmp_path / "mine.py").write_text(BACKBONE)
+    with (tmp_path / "images.tar").open("wb") as large:  # Ray would refuse it, were it sent.
+        large.truncate(2**30)
     changes = {"data.source": "s3://lab/patterns", "backbone.name": "mine:Mine", "train.steps": 600}
     settings = tiny("leo", changes | {"train.validate_every": 100, "method.latents": 16})
     log = Following("run", *arguments(settings), cwd=tmp_path)
