@@ -10,9 +10,9 @@ import sys
 import tempfile
 import time
 import types
-from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.modules.setdefault("metashot", types.ModuleType("metashot")).__path__ = [str(ROOT)]
@@ -48,18 +48,8 @@ def gradient(updater):
     return torch.cat([weight.grad.flatten() for weight in updater.method.parameters()]).cpu()
 
 
-@contextmanager
-def changed(target, name, value):
-    before = getattr(target, name)
-    setattr(target, name, value)
-    try:
-        yield
-    finally:
-        setattr(target, name, before)
-
-
 def batched():
-    return changed(MAML, "batches_on", lambda self, device: True)
+    return patch.object(MAML, "batches_on", lambda self, device: True)
 
 
 def check(store, row, device):

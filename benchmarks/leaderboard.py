@@ -21,7 +21,7 @@ from metashot.data_prep.prepare import locate, prepare
 from metashot.data_prep.progress import silent
 from metashot.data_prep.reading import labelled_images
 from metashot.pipelines.memory import keep_freed_memory
-from metashot.pipelines.recipe_files import flatten
+from metashot.pipelines.overrides import flatten
 from metashot.pipelines.run import run
 from metashot.pipelines.saved import opened
 from metashot.tasks.scores import Score

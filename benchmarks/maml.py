@@ -141,7 +141,7 @@ def memory(store):
     found = {}
     for steps in (20, 5, 40):
         mib, rate = peak(row | {"inner_steps": steps})
-        name = "metashot" if steps == 20 else f"metashot, {steps} steps"
+        name = "metashot" if steps == 20 else f"{steps} steps, with no peer"
         found[name] = {"mib": mib - idle, "task_seconds": 1 / rate}
     theirs = peer("learn2learn", "memory", store=store.folder, row=row | {"inner_steps": 20})
     return found | {"learn2learn": {"mib": theirs["mib"]}}

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ os.environ.setdefault("MLFLOW_EXPERIMENT_NAME", "benchmarks")
 
 
 def metashot(*arguments, **settings):
-    """The command's JSON, with its wall-clock `seconds`. Keys have `__` for their dots."""
+    """The command's JSON, with its `wall_seconds`. Keys have `__` for their dots."""
     line = [Path(sys.executable).with_name("metashot"), *map(str, arguments), "--json"]
     line += [f"{key.replace('__', '.')}={value}" for key, value in settings.items()]
     began = time.perf_counter()
@@ -24,7 +23,7 @@ def metashot(*arguments, **settings):
 
 
 def metrics_of(result):
-    from metashot.pipelines.tracking import connect
+    from metashot.pipelines.mlflow_store import connect
 
     return connect()[0].get_run(result["run_id"]).data.metrics
 
@@ -37,8 +36,9 @@ def peer(library, work, processes=1, **arguments):
     began, pipes = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     started = [subprocess.Popen(line, env=environment, **pipes) for _ in range(processes)]
     outputs = [process.communicate() for process in started]
-    if any(process.returncode for process in started):
-        sys.exit(outputs[0][1].decode())
+    for process, (_, errors) in zip(started, outputs, strict=True):
+        if process.returncode:
+            sys.exit(errors.decode())
     found = [json.loads(output.splitlines()[-1]) for output, _ in outputs]
     rate = {"rate": sum(each["rate"] for each in found)} if "rate" in found[0] else {}
     return found[0] | rate | {"wall_seconds": time.perf_counter() - began}
@@ -53,8 +53,6 @@ def serve(functions):
 def peak_mib():
     """Of this process. `getrusage` would count what its parent had at the fork."""
     status = Path("/proc/self/status")
-    if not status.exists():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 

@@ -90,7 +90,7 @@ def summary(rounds):
         found[ours]["ratios"] = {
             peer: median(_ratio(each[ours], each[peer]) for each in rounds)
             for peer in found
-            if not peer.startswith("metashot")
+            if not peer.startswith("metashot") and not peer.endswith("no peer")
         }
     return found
 

@@ -112,7 +112,7 @@ def seconds_of(work, *arguments):
 @contextmanager
 def served(name):
     """A function that sends images to `mlflow models serve`."""
-    from metashot.pipelines.tracking import tracking_uri
+    from metashot.pipelines.mlflow_store import tracking_uri
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -25,7 +25,7 @@ def export(
             found |= {"file": file, "difference": export_onnx(classifier, file)}
         if register:
             from ..pipelines.deploy.serving import register as log_and_register
-            from ..pipelines.tracking import tracking_uri, without_secrets
+            from ..pipelines.mlflow_store import tracking_uri, without_secrets
 
             found |= log_and_register(classifier, register)._asdict()
             found["tracking_uri"] = without_secrets(tracking_uri())

@@ -109,7 +109,9 @@ def described(classifier: "Classifier") -> str:
         accuracy += f"from {found.held_out} examples held out in turn"
         if found.held_out_classes < len(classifier.classes):
             accuracy += f", of only {found.held_out_classes} of the classes"
-    kind = ", transductive: queries affect one another" * classifier.model.method.transductive
+    kind = (
+        ", transductive: queries affect one another" if classifier.model.method.transductive else ""
+    )
     notes = [
         ("mislabelled?", f"{s.path} looks like {s.looks_like} ({s.probability:.0%})")
         for s in found.suspects
@@ -124,7 +126,7 @@ def described(classifier: "Classifier") -> str:
         [
             ("model", f"{card.name} ({card.method.name} on {networks}{kind})"),
             ("support", f"{count} in {len(classes)} classes: {some(classes, _MOST_NAMED)}"),
-            *[("features", some(columns, _MOST_NAMED))] * bool(columns),
+            *([("features", some(columns, _MOST_NAMED))] if columns else []),
             ("expected accuracy", accuracy),
             *notes,
         ]

@@ -20,7 +20,9 @@ def print_result(
         return
     rows: list[tuple[str, ...]] = []
     for score in result.scores:
-        rows += [*_score(score, result.transductive), *[("", "")] * (len(result.scores) > 1)]
+        rows += _score(score, result.transductive)
+        if len(result.scores) > 1:
+            rows.append(("", ""))
     if result.external_weights:
         rows.append(("pre-training", result.pretraining))
     rows += dict.fromkeys(stamp for score in result.scores for stamp in score.stamps())
@@ -51,11 +53,14 @@ def _score(score: "Measured", transductive: bool) -> Iterator[tuple[str, str]]:
     for name, each in score.baselines.items():
         yield name, f"{each}  (the method adds {100 * each.gain:+.2f} ± {100 * each.gain_ci95:.2f})"
     yield "calibration", f"{score.calibration_error:.1%} error"
-    turned = ", each in four turns," * score.rotations
+    turned = ", each in four turns," if score.rotations else ""
     protocol, kind = score.protocol, "transductive" if transductive else "inductive"
     facts = [f"{protocol.episodes} episodes", str(protocol)]
-    facts += [f"{protocol.queries} queries a class"] * (not protocol.variable)
-    yield "protocol", ", ".join([*facts, *["groups kept apart"] * score.grouped, kind])
+    if not protocol.variable:
+        facts.append(f"{protocol.queries} queries a class")
+    if score.grouped:
+        facts.append("groups kept apart")
+    yield "protocol", ", ".join([*facts, kind])
     yield (
         "data",
         f"{score.test_classes} test classes{turned} of {score.data} (split: {score.split})",

@@ -1,7 +1,6 @@
 """Read what classes mean: a table of attributes, a file of word vectors, or descriptions."""
 
 import re
-import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +11,7 @@ from .errors import UserError
 from .layout import loosely
 from .numbers import numbers_of
 from .tables import Table, first_of, read_table_file
+from .text import composed
 
 Value = TypeVar("Value")
 _NAMES = ("class", "classname", "label", "name", "category")
@@ -92,7 +92,7 @@ def _matched(rows: Iterable[tuple[str, str, Value]], classes: Iterable[str]) -> 
     exact: dict[str, Value] = {}
     loose: dict[str, list[Value]] = {}
     for where, spelt, value in rows:
-        if (name := unicodedata.normalize("NFC", spelt).replace("\\", "/")) in exact:
+        if (name := composed(spelt).replace("\\", "/")) in exact:
             raise UserError(f"{where}: the class '{name}' has a row already. Keep one.")
         exact[name] = value
         loose.setdefault(loosely(name), []).append(value)

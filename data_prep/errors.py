@@ -29,10 +29,6 @@ def some(names: Iterable[str], limit: int = 5) -> str:
     return ", ".join(f"'{name}'" for name in ordered[:limit]) + rest
 
 
-def check_version(what: object, found: object, supported: int) -> None:
-    """Refuse stored data in a format that this release does not know."""
-    if found not in range(1, supported + 1):
-        raise UserError(
-            f"{what} has format version {found}, and this metashot reads up to {supported}. "
-            "Upgrade metashot."
-        )
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may be long or empty."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -19,11 +19,16 @@ AnyPlace = TypeVar("AnyPlace", bound=Place)
 _DEFAULT_HOME = "~/.metashot"
 
 
+def expanded(path: str | Path) -> Path:
+    """pathlib's own would raise for ~birds/robin, where there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def place(text: str | Place) -> Place:
     """An absolute path, or an s3:// URL."""
     scheme, is_url, rest = str(text).partition("://")
     if not is_url:
-        return Path(scheme).expanduser().resolve()
+        return expanded(scheme).resolve()
     # A URL ends up in recipes, logs and MLflow, so these messages do not repeat it.
     if ("@" in rest and ":" in rest.rpartition("@")[0]) or "?" in rest:
         raise UserError(
@@ -50,7 +55,7 @@ def local_home() -> Path:
     chosen, shared = os.environ.get("METASHOT_LOCAL"), home()
     if not chosen and isinstance(shared, Path):
         return shared
-    return Path(chosen or _DEFAULT_HOME).expanduser().resolve()
+    return expanded(chosen or _DEFAULT_HOME).resolve()
 
 
 def _beside(target: Path, suffix: str) -> Path:
@@ -127,6 +132,11 @@ def staged_folder(target: AnyPlace) -> Iterator[AnyPlace]:
     if not isinstance(target, Path):
         yield target
         return
+    if Path.cwd().is_relative_to(target):
+        raise UserError(
+            f"{target} is replaced as a whole, and you are working in it. Run the command from "
+            "the folder above, or choose a new folder inside."
+        )
     staging, outdated = _beside(target, "partial"), _beside(target, "outdated")
 
     def clear() -> None:

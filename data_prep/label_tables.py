@@ -1,7 +1,6 @@
 """What the rows of a table say about images: their class, their group and their part."""
 
 import posixpath
-import unicodedata
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from .errors import UserError
 from .split_files import PART_NAMES
 from .splits import published
 from .tables import first_of, read_table
+from .text import composed
 
 PATHS = [
     "path",
@@ -44,13 +44,13 @@ class Listing(NamedTuple):
 
 def read_listing(content: bytes, name: str) -> Listing:
     """It has no entries unless the table has a column of paths, and labels or groups."""
+    stem = posixpath.splitext(posixpath.basename(name))[0]
     # Kaggle's sample_submission.csv gives every test image a made-up label.
-    if "submission" in name.casefold() or not (table := read_table(content, name, _is_header)):
+    if "submission" in stem.casefold() or not (table := read_table(content, name, _is_header)):
         return Listing(name, [], f"{name}: not used")
     path, label = (first_of(names, table.columns) for names in (PATHS, LABELS))
     groups = [column for column in GROUPS if column in table.columns]
     one_hot, findings = _one_hot(table.columns), published()["chestx"]["test"].split()
-    stem = posixpath.splitext(posixpath.basename(name))[0]
 
     def label_of(row: dict[str, str]) -> str | None:
         if label == "findinglabels":  # ChestX keeps the images with exactly one of its findings.
@@ -58,23 +58,33 @@ def read_listing(content: bytes, name: str) -> Listing:
         if label == "dx":  # HAM10000's are ISIC's, in lower case.
             return row[label].upper()
         if label:
-            return unicodedata.normalize("NFC", row[label])
+            return composed(row[label])
         ones = [name for name in one_hot if row[name.lower()].startswith("1")]
         return (ones[0] if len(ones) == 1 else "") if one_hot else None
 
-    entries, unknown = [], None
-    for where, row in table.rows:
-        part = PART_NAMES.get(row.get("split", stem).casefold(), "")
-        if row.get("split") and not part:
-            unknown = unknown or f"{where}: the split '{row['split']}' is not train, val or test."
-        entries.append(
-            Entry(where, row[path].replace("\\", "/"), label_of(row), group_in(row, groups), part)
-        )
-    if unknown and any(entry.part for entry in entries):
-        raise UserError(f"{unknown} Correct it, or rename the column.")
-    read = [f"labels in '{label}'"] * bool(label) + ["ISIC's labels"] * bool(one_hot and not label)
+    rows = list(table.rows)
+    entries = [
+        Entry(where, row[path].replace("\\", "/"), label_of(row), group_in(row, groups), part)
+        for (where, row), part in zip(rows, parts_in(rows, stem), strict=True)
+    ]
+    read = [f"labels in '{label}'"] if label else ["ISIC's labels"] if one_hot else []
     read += [f"groups in '{column}'" for column in groups]
     return Listing(name, entries, f"{name}: {len(entries)} rows, {', '.join(read)}")
+
+
+def parts_in(rows: list[tuple[str, dict[str, str]]], default: str = "") -> list[str]:
+    """Each row's, or none. A column `split` that names some parts must name only those."""
+    parts = [PART_NAMES.get(row.get("split", default).casefold(), "") for _, row in rows]
+    odd = [
+        (at, r) for (at, r), part in zip(rows, parts, strict=True) if r.get("split") and not part
+    ]
+    if odd and any(parts):
+        where, row = odd[0]
+        raise UserError(
+            f"{where}: the split '{row['split']}' is not train, val or test. "
+            "Correct it, or rename the column."
+        )
+    return parts
 
 
 def group_in(row: dict[str, str], columns: list[str] = GROUPS) -> str:

@@ -14,7 +14,7 @@ from .sources import SourceFile
 from .store import Skipped
 from .tables import check_table_size, looks_like_table
 
-RULES = 2
+RULES = 3
 """Raise it when a source would be labelled otherwise, so that its store is rebuilt."""
 NOT_FOUND = "not found"
 Rows = list[tuple[str, Entry]]
@@ -37,7 +37,9 @@ def label(files: list[SourceFile], by_table: bool = False) -> Labelling:
     images = [file for file in files if not looks_like_table(file.name)]
     listings = [_listing(file) for file in sorted(files) if looks_like_table(file.name)]
     matcher, folders = Matcher(images), find_layout(image.name for image in images)
-    rows: Rows = [(i.name, Entry(i.name, i.name, i.label, "", i.part)) for i in images if i.label]
+    rows: Rows = [
+        (i.name, Entry(i.name, i.name, i.label, i.group, i.part)) for i in images if i.label
+    ]
     flat = by_table or bool(rows) or holds_no_class(set(folders.class_of.values()))
     skipped = []
     for listing in listings:
@@ -87,23 +89,28 @@ def _tables_decide(labelled: Rows, folders: Layout) -> bool:
     groups = {(folder, entry.group) for folder, entry in held}
     if len(groups) == len(names) and all(group for _, group in groups):
         return True  # A folder for each patient or video.
-    first: dict[tuple[int, str | None], tuple[str, str | None]] = {}
-    spelt = {loosely(name): name for name in names}
-    for folder, entry in held:
-        pair = folder, entry.label
-        if (
-            meant := spelt.get(loosely(str(entry.label)), folder)
-        ) != folder and not meant.isdigit():
-            first[1, entry.label] = meant, meant  # No renaming gives one folder another's name.
-        for other in (first.setdefault(side, pair) for side in enumerate(pair)):
-            if other != pair:
-                raise UserError(
-                    f"{entry.where}: the table and the folders disagree about the classes. The "
-                    f"folder '{folder}' has the label '{entry.label}', and '{other[0]}' has "
-                    f"'{other[1]}'. Give the table as the source to go by its labels, or move it "
-                    "out to go by the folders."
-                )
+    _check_renaming(held)
     return False
+
+
+def _check_renaming(held: Rows) -> None:
+    """Each folder must have one label, and each label one folder. `held` has rows by folder."""
+    spelt = {loosely(folder): folder for folder, _ in held}
+    label_of: dict[str, str | None] = {}
+    folder_of: dict[str | None, str] = {}
+    for folder, entry in held:
+        namesake = spelt.get(loosely(str(entry.label)), folder)
+        if (label := label_of.setdefault(folder, entry.label)) != entry.label:
+            other = folder
+        elif namesake != folder and not namesake.isdigit():
+            other = label = namesake  # No renaming gives one folder another's name.
+        elif (other := folder_of.setdefault(label, folder)) == folder:
+            continue
+        raise UserError(
+            f"{entry.where}: the table and the folders disagree about the classes. The folder "
+            f"'{folder}' has the label '{entry.label}', and '{other}' has '{label}'. Give the "
+            "table as the source to go by its labels, or move it out to go by the folders."
+        )
 
 
 def _agreed(claims: Iterable[tuple[str, str, str]]) -> dict[str, str]:

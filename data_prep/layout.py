@@ -1,12 +1,12 @@
 """Work out each image's class from the folders that it lies in."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from .split_files import PART_NAMES
+from .text import composed
 
 Folder = tuple[str, ...]
 
@@ -44,7 +44,7 @@ def find_layout(names: Iterable[str]) -> Layout:
     if (count == len(marked) == 1 and beside < 2) or count >= max(2, len(marked) / 2):
         division = {folder: marked[path[0]] for folder, path in nested.items()}
         paths = _unwrap({folder: _below(path) for folder, path in nested.items()})
-    classes = {f: unicodedata.normalize("NFC", "/".join(path)) for f, path in paths.items()}
+    classes = {f: composed("/".join(path)) for f, path in paths.items()}
     parts = defaultdict(set)
     for folder, name in classes.items():
         if part := PART_NAMES.get(division.get(folder, "")):

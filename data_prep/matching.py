@@ -1,7 +1,6 @@
 """Find the image that a table's row names."""
 
 import posixpath
-import unicodedata
 from collections import defaultdict
 from functools import cached_property
 
@@ -9,10 +8,11 @@ from .errors import UserError
 from .images import looks_like_image
 from .label_tables import Entry
 from .sources import SourceFile
+from .text import composed
 
 
 def _key(path: str) -> str:
-    return unicodedata.normalize("NFC", posixpath.normpath(path))
+    return composed(posixpath.normpath(path))
 
 
 def _stem(path: str) -> str:
@@ -51,10 +51,10 @@ class Matcher:
         found = sorted(
             self._by_path[path] for path in near if _fit(_stem(path) if bare else path, wanted)
         )
-        for other in (each for each in found[1:] if each.read() != found[0].read()):
+        if other := next((each for each in found[1:] if each.read() != found[0].read()), None):
             raise UserError(
                 f"{entry.where}: '{entry.path}' could be '{found[0].name}' or '{other.name}'. "
-                f"Write its path from the table's folder{', with its extension' * bare}."
+                f"Write its path from the table's folder{', with its extension' if bare else ''}."
             )
         return [image.name for image in found]
 

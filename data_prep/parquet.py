@@ -4,17 +4,18 @@ import json
 import math
 import posixpath
 import re
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from .errors import UserError
-from .label_tables import LABELS
+from .label_tables import GROUPS, LABELS, group_in, parts_in
 from .split_files import PART_NAMES
 from .tables import column_key, first_of
+from .text import composed
 
 _ROWS_AT_ONCE = 8
 
@@ -23,6 +24,7 @@ class Row(NamedTuple):
     name: str
     content: bytes
     label: str
+    group: str
     part: str
 
 
@@ -71,22 +73,35 @@ def labels_of(batch: Any, schema: pa.Schema) -> list[str]:
             label = None if math.isnan(label) else int(label) if label.is_integer() else label
         if names and isinstance(label, int):
             label = names[label] if label >= 0 else None
-        return "" if label is None else unicodedata.normalize("NFC", str(label).strip())
+        return "" if label is None else composed(str(label).strip())
 
     return list(map(text, batch[column].to_pylist()))
+
+
+def text_rows(file: Any, keys: Collection[str], name: str) -> list[tuple[str, dict[str, str]]]:
+    """As a CSV table's: where each row is, and its cells in the columns `keys`."""
+    wanted = [column for column in file.schema_arrow.names if column_key(column) in keys]
+    columns = {column_key(key): cells for key, cells in file.read(wanted).to_pydict().items()}
+    return [
+        (f"{name}#{n}", {key: str(c[n]).strip() for key, c in columns.items() if c[n] is not None})
+        for n in range(file.metadata.num_rows)
+    ]
 
 
 def image_rows(content: Any, name: str) -> Iterator[Row]:
     """None if the file has no column of images. Its name may say its part: train-00000-of-2."""
     words = re.findall("[a-z]+", name.lower())
-    part = next((PART_NAMES[word] for word in reversed(words) if word in PART_NAMES), "")
+    named = next((word for word in reversed(words) if word in PART_NAMES), "")
     with opened_parquet(content, name) as file:
         if not (column := image_column(schema := file.schema_arrow)):
             return
+        about = text_rows(file, {*GROUPS, "split"}, name)
         wanted = list(filter(None, [column, label_column(schema)]))
         batches = file.iter_batches(_ROWS_AT_ONCE, columns=wanted)
-        rows = (zip(b[column].to_pylist(), labels_of(b, schema), strict=True) for b in batches)
-        for number, (image, label) in enumerate(pair for pairs in rows for pair in pairs):
+        pairs = (zip(b[column].to_pylist(), labels_of(b, schema), strict=True) for b in batches)
+        rows = zip(chain.from_iterable(pairs), about, parts_in(about, named), strict=True)
+        for (image, label), (where, cells), part in rows:
             image = image if isinstance(image, dict) else {"bytes": image}
             own = posixpath.basename(image.get("path") or "")
-            yield Row(f"{name}#{number}{f':{own}' * bool(own)}", image["bytes"] or b"", label, part)
+            called = f"{where}:{own}" if own else where
+            yield Row(called, image["bytes"] or b"", label, group_in(cells), part)

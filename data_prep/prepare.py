@@ -2,21 +2,19 @@
 
 import socket
 from collections.abc import Sequence
-from pathlib import Path
 from typing import cast
 
 from .cluster import ray_scope
 from .datasets import Dataset, origin_of, write_dataset
 from .downloads import BENCHMARKS, fetch
 from .errors import UserError, some
-from .files import Place, home, locked, place, scratch, staged_folder
+from .files import Place, locked, place, scratch, staged_folder
 from .image_store import write_images
 from .images import RESIZE
 from .labelling import RULES
-from .progress import Report, note, silent
+from .progress import Report, silent
 from .reading import UNLABELLED, labelled_images
 from .schema import fingerprint
-from .several import Source, join
 from .sources import signature
 from .splits import check_split, published, resolve_split
 from .store import (
@@ -32,7 +30,6 @@ from .vectors import read_vectors, write_vectors
 
 DEFAULT_SIZE = 84
 _GLYPH_SIZE = 28
-_MOST_NAMED = 5
 
 
 def prepare(
@@ -56,10 +53,10 @@ def prepare(
         path, split = locate(source, split)
         if is_store(path):
             raise UserError(f"{path} is a store already. Use it as it is: data.source={path}")
-    target, size = place(store), size or _usual_size(path and source, split)
+    target, size = place(store), size or usual_size(source if path else None, split)
     with locked(target):
         if path:
-            prepared = _current_store(path, target, size, split, report)
+            prepared = current_store(path, target, size, split, report)
         else:
             prepared = _dataset_store(cast(Dataset, source), target, size, report)
         manifest = prepared.manifest
@@ -72,61 +69,7 @@ def prepare(
     return prepared
 
 
-def open_source(
-    source: str | Path | None, size: int | None, split: str | None, report: Report = silent
-) -> Source:
-    """The store for any source, prepared under METASHOT_HOME if need be, and its class split."""
-    path, split = locate(source, split)
-    if is_store(path):
-        store = Store(path)
-        if store.manifest.kind == "features":
-            raise UserError(f"{path} holds cached features. Give the images that they came from.")
-        if store.manifest.kind == "pixels" and size not in (None, store.manifest.origin.size):
-            raise UserError(
-                f"The store {path} holds {store.manifest.origin.size} px images, and {size} px "
-                f"are needed. Prepare the source again with --size {size}."
-            )
-    else:
-        size = size or _usual_size(source, split)
-        with locked(target := _own_folder(path, size)):
-            store = _current_store(path, target, size, split, report)
-    if skipped := store.manifest.skipped:
-        more = f", and {len(skipped) - _MOST_NAMED} more that `metashot prepare` lists"
-        named = "; ".join(f"{entry.path!r} ({entry.reason})" for entry in skipped[:_MOST_NAMED])
-        report(note(f"Skipped {named}{more * (len(skipped) > _MOST_NAMED)}."))
-    if not split:
-        return Source(store, store.manifest.split)
-    return Source(store, resolve_split(split, store.manifest.classes, store.class_sizes()))
-
-
-def open_unlabelled(source: str, size: int, report: Report = silent) -> Store:
-    """All of a source's images, whatever folders they are in."""
-    path, _ = locate(source, None)
-    if is_store(path):
-        return open_source(str(path), size, None).store
-    target = _own_folder(path, size, UNLABELLED)
-    with locked(target):
-        return _current_store(path, target, size, None, report, labelled=False)
-
-
-def open_sources(
-    pairs: Sequence[tuple[str | None, str | None]], size: int | None, report: Report = silent
-) -> Source:
-    """Each source with its split, all at `size` or else at the first one's, and read as one."""
-    for source, split in pairs:
-        locate(source, split)  # A mistake in the last costs no decoding of the first.
-    opened: list[Source] = []
-    for source, split in pairs:
-        opened.append(open_source(source, size, split, report))
-        size = opened[0].store.manifest.origin.size
-    return join(opened)
-
-
-def _own_folder(source: Place, size: int, *kind: str) -> Place:
-    return home() / "stores" / f"{source.name[:40]}-{size}px-{fingerprint(str(source), *kind)[:8]}"
-
-
-def _usual_size(*names: object) -> int:
+def usual_size(*names: object) -> int:
     sizes = {name: split["size"] for name, split in published().items() if "size" in split}
     sizes["glyphs"] = _GLYPH_SIZE
     return next((sizes[name] for name in map(str, names) if name in sizes), DEFAULT_SIZE)
@@ -153,22 +96,32 @@ def locate(source: str | Place | None, split: str | None) -> tuple[Place, str | 
     )
 
 
-def _current_store(
+def current_store(
     source: Place,
     target: Place,
     size: int,
     split: str | None,
     report: Report,
     labelled: bool = True,
+    columns: Sequence[str] = (),
 ) -> Store:
+    """Built if it is missing or outdated. Unless `labelled`, all is in one class."""
     # Only parsing a table shows that it holds vectors, which a store of them can spare.
-    last = Store(target).manifest if is_store(target) else None
-    if last and last.columns and last.origin == _origin(source, size, last.columns):
-        return Store(target)
-    vectors = read_vectors(source)
+    last = Store(target) if is_store(target) else None
+    if (
+        last
+        and (held := last.manifest.columns)
+        and last.manifest.origin == _origin(source, size, held)
+    ):
+        return last
+    vectors = read_vectors(source, columns)
+    if vectors and not labelled:
+        entries = [entry._replace(label=UNLABELLED, part="") for entry in vectors.entries]
+        vectors = vectors._replace(entries=entries)
     origin = _origin(source, size, vectors.columns if vectors else [])
-    if (store := _earlier_store(target, origin)) and store.manifest.origin == origin:
-        return store
+    if last and last.manifest.origin == origin:
+        return last
+    _check_target(target, origin.source)
     with staged_folder(target) as staging, scratch() as spare, ray_scope():
         if vectors:
             write_vectors(vectors, staging, origin)
@@ -186,23 +139,20 @@ def _origin(source: Place, size: int, columns: list[str]) -> Origin:
 
 
 def _dataset_store(dataset: Dataset, target: Place, size: int, report: Report) -> Store:
-    _earlier_store(target, origin_of(dataset, size))
+    _check_target(target, origin_of(dataset, size).source)
     with staged_folder(target) as staging:
         write_dataset(dataset, staging, size, report)
     return Store(target)
 
 
-def _earlier_store(target: Place, origin: Origin) -> Store | None:
+def _check_target(target: Place, source: str) -> None:
     """Refuse a target that holds anything but a store of this source."""
     # On S3, an interrupted build leaves shards.
-    ours, store = {shard.name for shard in target.glob(SHARDS)}, None
+    ours = {shard.name for shard in target.glob(SHARDS)}
     if is_store(target):
-        store = Store(target)
-        if store.manifest.origin == origin and origin.signature:
-            return store
-        if store.manifest.origin.source != origin.source:
+        if (other := Store(target).manifest.origin.source) != source:
             raise UserError(
-                f"{target} is the store of another source, {store.manifest.origin.source}. "
+                f"{target} is the store of another source, {other}. "
                 "Choose another folder, or delete that one."
             )
         ours.add(MANIFEST)
@@ -213,4 +163,3 @@ def _earlier_store(target: Place, origin: Origin) -> Store | None:
             f"{target} holds files that are no part of a store: {some(foreign)}. "
             "Choose a new or empty folder."
         )
-    return store

@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 
 from .archives import DAMAGE, members
-from .errors import UserError
+from .errors import UserError, first_line
 from .file_names import is_data, is_hidden, is_wanted, printable_name, wanted_name
 from .files import Place, on_disk
 from .images import MAX_FILE_BYTES, looks_like_image
@@ -35,7 +35,8 @@ class SourceFile(NamedTuple):
     offset: int
     length: int
     label: str = ""
-    """This and the next are those of a Parquet file's row."""
+    """This and the next two are those of a Parquet file's row."""
+    group: str = ""
     part: str = ""
 
     @classmethod
@@ -99,9 +100,9 @@ def list_files(source: Place, spool: Path, report: Report) -> list[SourceFile]:
         out.flush()
         limit = out.tell() + _limit(sum(table.length for table in tables))
         for table in sorted(tables):
-            for name, content, label, part in image_rows(table.buffer(), table.name):
+            for name, content, *about in image_rows(table.buffer(), table.name):
                 _check_expansion(source, out.tell() + len(content), limit)
-                found.append(SourceFile(name, out.name, out.tell(), len(content), label, part))
+                found.append(SourceFile(name, out.name, out.tell(), len(content), *about))
                 out.write(content)
     return found
 
@@ -142,7 +143,7 @@ def _files(source: Place, out: IO[bytes], report: Report) -> list[SourceFile]:
                     report(Event("read archive", min(archive.tell(), size - 1), size))
     except DAMAGE as error:
         raise UserError(
-            f"{source} is not a readable zip or tar archive ({str(error).splitlines()[0]}). "
+            f"{source} is not a readable zip or tar archive ({first_line(error)}). "
             "Give a complete archive without a password, or a folder of class folders."
         ) from error
     report(Event("read archive", size, size))

@@ -1,11 +1,11 @@
 """Read a user's table of class and split."""
 
-import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
 from .errors import UserError
 from .tables import read_table_file
+from .text import composed
 
 PART_NAMES = {
     **dict.fromkeys(["train", "training", "base"], "train"),
@@ -24,7 +24,7 @@ def read_split_file(file: Path, overlap: bool = False) -> dict[str, set[str]]:
         )
     parts: dict[str, set[str]] = defaultdict(set)
     for where, row in table.rows:
-        name = unicodedata.normalize("NFC", row["class"]).replace("\\", "/").strip("/")
+        name = composed(row["class"]).replace("\\", "/").strip("/")
         part = PART_NAMES.get(row["split"].casefold())
         if not name or part is None:
             raise UserError(

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
-from pathlib import Path
 from typing import Any, Literal
 
 import yaml
 
 from .errors import UserError, some
+from .files import expanded
 from .layout import loosely
 from .schema import Schema, fingerprint
 from .split_files import read_split_file
@@ -55,11 +55,11 @@ def check_split(split: str, overlap: bool = True) -> None:
     """Refuse a split that names nothing, before any image is decoded."""
     if is_named(split):
         return
-    if not Path(split).expanduser().is_file():
+    if not expanded(split).is_file():
         raise UserError(
             f"The split '{split}' is neither a file nor one of {', '.join(published())}, {ALL}."
         )
-    read_split_file(Path(split).expanduser(), overlap)
+    read_split_file(expanded(split), overlap)
 
 
 def resolve_split(split: str, classes: list[str], images: Sequence[int] | None = None) -> Split:
@@ -72,7 +72,7 @@ def resolve_split(split: str, classes: list[str], images: Sequence[int] | None =
         return Split(name=ALL, test=classes)
     if split in published():
         return _published_split(split, classes, images)
-    file = Path(split).expanduser()
+    file = expanded(split)
     parts = read_split_file(file, overlap=True)
     if missing := parts.keys() - set(classes):
         raise UserError(

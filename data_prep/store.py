@@ -1,8 +1,6 @@
 """The store format: memory-mapped Arrow shards of fixed-shape rows, and a manifest."""
 
-import errno
 import hashlib
-import json
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,12 +9,12 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from .errors import UserError, check_version
 from .files import Place, place, write_file
 from .s3 import S3Path
 from .schema import Schema, fingerprint
 from .shard_cache import cached_shards, checksum
 from .splits import PARTS, Split
+from .stored import explaining_damage, read_versioned
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -152,17 +150,9 @@ class Store:
 
     def __init__(self, folder: str | Place) -> None:
         self.folder = place(folder)
-        try:
-            described = json.loads((self.folder / MANIFEST).read_bytes())
-            check_version(f"The store {folder}", described["format_version"], FORMAT_VERSION)
-            self.manifest = Manifest.model_validate(described)
+        with explaining_damage(what := f"The store {folder}", "Delete it and prepare it again."):
+            self.manifest = read_versioned(self.folder / MANIFEST, Manifest, what)
             shards = _map_shards(self.folder, self.manifest.shards)
-        except (OSError, KeyError, ValueError) as error:
-            if getattr(error, "errno", None) == errno.ENOSPC:
-                raise
-            raise UserError(
-                f"The store {folder} cannot be read ({error}). Delete it and prepare it again."
-            ) from error
         self._take(shards)
 
     def _take(self, shards: list[pa.RecordBatch]) -> None:

@@ -59,7 +59,7 @@ def read_table(content: bytes, name: str, is_header: Callable[[list[str]], objec
             continue
         if "\ufffd" in text:
             raise UserError(f"{name} is not a UTF-8 table. Save it as CSV UTF-8.")
-        for twice in (column for column, count in Counter(columns).items() if column and count > 1):
+        if twice := next((name for name, n in Counter(columns).items() if name and n > 1), None):
             raise UserError(f"{name} has two columns named '{twice}'. Rename one.")
         return Table(
             name, separator, columns, _rows(lines, separator, name, reader.line_num, columns)

@@ -1,9 +1,15 @@
-"""Put users' names on a terminal or in a spreadsheet."""
+"""Compare users' names, and put them on a terminal or in a spreadsheet."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
+
+
+def composed(name: object) -> str:
+    """With its accents in one form. macOS writes file names in the other."""
+    return unicodedata.normalize("NFC", str(name))
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,5 @@
 """Read a table of ready feature vectors, and store it."""
 
-import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,13 +8,19 @@ import pyarrow as pa
 
 from .errors import UserError, some
 from .files import Place
-from .label_tables import GROUPS, LABELS, PATHS, Entry, group_in
+from .label_tables import GROUPS, LABELS, PATHS, Entry, group_in, parts_in
 from .labelling import by_rows
 from .numbers import numbers_of
-from .parquet import image_column, label_column, labels_of, looks_like_parquet, opened_parquet
+from .parquet import (
+    image_column,
+    label_column,
+    labels_of,
+    looks_like_parquet,
+    opened_parquet,
+    text_rows,
+)
 from .schema import fingerprint
 from .sources import SourceFile
-from .split_files import PART_NAMES
 from .splits import default_split
 from .store import (
     HASH_BYTES,
@@ -28,9 +33,16 @@ from .store import (
     write_shard,
 )
 from .tables import check_table_size, column_key, first_of, looks_like_table, read_table
+from .text import composed
 
 _NAMES = (*PATHS, "id", "name", "photo", "specimen", "sample", "sampleid", "index", "indexlevel0")
-_NOT_FEATURES = {*_NAMES, *LABELS, *GROUPS, "labels", "split", "unnamed0", ""}
+# As a feature, a label's number would give the answer away.
+_ANSWERS = (
+    "labels",
+    "target",
+    *(a + b for a in ("class", "label") for b in ("id", "idx", "index")),
+)
+_NOT_FEATURES = {*_NAMES, *LABELS, *GROUPS, *_ANSWERS, "fold", "split", "unnamed0", ""}
 _NUMBERED_BESIDE_PATHS = 8
 
 
@@ -56,8 +68,9 @@ def read_vectors(source: Place, expected: Sequence[str] = ()) -> Vectors | None:
     """None if `source` is no such table. With the columns `expected`, it needs no labels."""
     if not source.is_file():
         return None
+    ignored = _NOT_FEATURES - set(expected)
     if looks_like_parquet(source.name):
-        return _from_parquet(source)
+        return _from_parquet(source, ignored)
     if not looks_like_table(source.name):
         return None
 
@@ -69,30 +82,34 @@ def read_vectors(source: Place, expected: Sequence[str] = ()) -> Vectors | None:
     check_table_size(source, len(content := source.read_bytes()))
     if not (table := read_table(content, source.name, is_header)):
         return None
-    columns = [column for column in table.columns if column not in _NOT_FEATURES]
+    columns = [column for column in table.columns if column not in ignored]
     # A list of images may have a few numbers too, such as a box.
     numbered = sum(column[-1].isdigit() for column in columns)
     listing = first_of(PATHS, table.columns) and numbered < _NUMBERED_BESIDE_PATHS
     if len(columns) < 2 or (listing and not expected):
         return None
     rows, label = list(table.rows), first_of(LABELS, table.columns)
-    entries = [_entry(where, row, row.get(label, "") if label else "") for where, row in rows]
+    entries = _entries(rows, [row.get(label, "") if label else "" for _, row in rows])
     return Vectors(numbers_of(rows, columns, table), columns, entries)
 
 
-def _entry(where: str, row: dict[str, str], label: str) -> Entry:
-    name = next((row[key] for key in _NAMES if row.get(key)), where)
-    part = PART_NAMES.get(row.get("split", "").casefold(), "")
-    return Entry(where, name, unicodedata.normalize("NFC", label), group_in(row), part)
+def _entries(rows: list[tuple[str, dict[str, str]]], labels: list[str]) -> list[Entry]:
+    def name(where: str, row: dict[str, str]) -> str:
+        return next((row[key] for key in _NAMES if row.get(key)), where)
+
+    return [
+        Entry(where, name(where, row), composed(label), group_in(row), part)
+        for (where, row), label, part in zip(rows, labels, parts_in(rows), strict=True)
+    ]
 
 
-def _from_parquet(source: Place) -> Vectors | None:
+def _from_parquet(source: Place, ignored: set[str]) -> Vectors | None:
     with opened_parquet(SourceFile.of(source, source.name).buffer(), source.name) as file:
         if image_column(schema := file.schema_arrow):
             return None
-        table = file.read()
+        table, rows = file.read(), text_rows(file, ignored, source.name)
     keys = {name: column_key(name) for name in schema.names if name != label_column(schema)}
-    blocks = {k: _numbers(table[n], n, source) for n, k in keys.items() if k not in _NOT_FEATURES}
+    blocks = {k: _numbers(table[n], n, source) for n, k in keys.items() if k not in ignored}
     if not (blocks and len(table)):
         raise UserError(f"{source} holds neither images' bytes nor feature vectors.")
     columns = [
@@ -100,16 +117,8 @@ def _from_parquet(source: Place) -> Vectors | None:
         for key, block in blocks.items()
         for number in range(block.shape[1])
     ]
-    about = {key: table[name].to_pylist() for name, key in keys.items() if key in _NOT_FEATURES}
-    entries = [
-        _entry(
-            f"{source.name}#{n}",
-            {k: str(v[n]) for k, v in about.items() if v[n] is not None},
-            label,
-        )
-        for n, label in enumerate(labels_of(table, schema))
-    ]
-    return Vectors(np.concatenate(list(blocks.values()), axis=1), columns, entries)
+    values = np.concatenate(list(blocks.values()), axis=1)
+    return Vectors(values, columns, _entries(rows, labels_of(table, schema)))
 
 
 def _numbers(column: pa.ChunkedArray, name: str, source: Place) -> np.ndarray:

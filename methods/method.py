@@ -27,14 +27,10 @@ class Outcome(NamedTuple):
     """[task, query, way]"""
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0) -> Tensor:
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """Each task's mean loss [task], from `logits` [task, example, way], leaving out padding."""
     losses = F.cross_entropy(
-        logits.flatten(0, 1),
-        labels.flatten(),
-        ignore_index=PADDING,
-        reduction="none",
-        label_smoothing=smoothing,
+        logits.flatten(0, 1), labels.flatten(), ignore_index=PADDING, reduction="none"
     )
     return losses.view(labels.shape).sum(1) / (labels != PADDING).sum(1)
 

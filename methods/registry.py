@@ -33,14 +33,16 @@ from .semantic.clip_heads import CoOp, TipAdapter, ZeroShotCLIP
 from .semantic.modulation import SemanticModulation
 from .semantic.zero_shot import ZeroShotProtoNet
 from .transductive.bd_cspn import BDCSPN
+from .transductive.label_propagation import LabelPropagation
 from .transductive.laplacian_shot import LaplacianShot
 from .transductive.pt_map import PTMAP
 from .transductive.tim import TIM, AlphaTIM
-from .transductive.tpn import TPN, LabelPropagation
+from .transductive.tpn import TPN
 from .transfer.aggregate import Aggregate
 from .transfer.auto import Auto
 from .transfer.heads import RFS, Baseline, BaselinePlus
-from .transfer.neighbours import KNN, MetaBaseline, SimpleShot
+from .transfer.meta_baseline import MetaBaseline
+from .transfer.neighbours import KNN, SimpleShot
 from .transfer.tuning import PMF, Finetune
 
 _BUILT_IN: list[type[Method]] = [

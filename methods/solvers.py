@@ -1,16 +1,8 @@
 """Batched linear algebra that several methods share."""
 
-from itertools import pairwise
-
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-
-
-def mlp(*widths: int) -> nn.Sequential:
-    """Linear layers with a leaky ReLU between them."""
-    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.LeakyReLU(0.2))]
-    return nn.Sequential(*layers[:-1])
+from torch import Tensor
 
 
 def cosines(rows: Tensor, columns: Tensor) -> Tensor:
@@ -32,11 +24,27 @@ def ridge(inputs: Tensor, targets: Tensor, penalty: Tensor | float) -> Tensor:
 
     It solves the smaller of the two equivalent systems. Rows of zeros change nothing.
     """
-    rows, width = inputs.shape[-2:]
-    eye = penalty * torch.eye(min(rows, width), dtype=inputs.dtype, device=inputs.device)
-    if rows < width:
-        return inputs.mT @ solve(inputs @ inputs.mT + eye, targets)
-    return solve(inputs.mT @ inputs + eye, inputs.mT @ targets)
+    if _is_wide(inputs):
+        return inputs.mT @ solve(_penalised(inputs, penalty), targets)
+    return solve(_penalised(inputs, penalty), inputs.mT @ targets)
+
+
+def ridge_and_leverage(inputs: Tensor, targets: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
+    """`ridge`, and the share [..., row, 1] that each row's own target has in its fit."""
+    products = _penalised(inputs, penalty)
+    solved = solve(products, inputs) if _is_wide(inputs) else solve(products, inputs.mT).mT
+    return solved.mT @ targets, (solved * inputs).sum(-1, keepdim=True)
+
+
+def _is_wide(inputs: Tensor) -> bool:
+    return inputs.shape[-2] < inputs.shape[-1]
+
+
+def _penalised(inputs: Tensor, penalty: Tensor | float) -> Tensor:
+    products = inputs @ inputs.mT if _is_wide(inputs) else inputs.mT @ inputs
+    return products + penalty * torch.eye(
+        products.shape[-1], dtype=inputs.dtype, device=inputs.device
+    )
 
 
 def solve(matrix: Tensor, right: Tensor) -> Tensor:

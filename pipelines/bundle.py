@@ -5,7 +5,9 @@ import shutil
 from itertools import count
 from pathlib import Path
 
+from ..data_prep.downloads import BENCHMARKS
 from ..data_prep.errors import UserError
+from ..data_prep.files import expanded
 from ..data_prep.plugins import plugin_files
 from ..data_prep.splits import check_split
 from ..data_prep.tables import looks_like_table
@@ -30,7 +32,7 @@ def write_bundle(recipe: Recipe, folder: Path) -> None:
 
     def sent(file: str) -> str:
         copy = Path(f"split{next(numbers) or ''}", Path(file).name)
-        _copy(Path(file).expanduser(), folder / copy)
+        _copy(expanded(file), folder / copy)
         return str(copy)
 
     def sent_split(split: str) -> str:
@@ -39,7 +41,7 @@ def write_bundle(recipe: Recipe, folder: Path) -> None:
 
     def sent_if_a_table(file: str) -> str:
         """Word vectors run to gigabytes."""
-        here = looks_like_table(file) and Path(file).expanduser().is_file()
+        here = looks_like_table(file) and expanded(file).is_file()
         return sent(file) if here else _on_the_cluster(file)
 
     if (start := recipe.backbone.start) and Path(start).exists() and not Path(start).is_absolute():
@@ -61,7 +63,7 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _on_the_cluster(source: str) -> str:
-    if "://" not in source and source[0] not in "/~":
+    if source not in BENCHMARKS and "://" not in source and source[0] not in "/~":
         raise UserError(
             f"Data is not sent with a job, so the cluster cannot see '{source}'. Upload it with "
             f"`metashot prepare {source} s3://BUCKET/NAME` and give that as data.source, "

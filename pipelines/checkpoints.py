@@ -7,9 +7,9 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from ..data_prep.errors import check_version
 from ..data_prep.files import Place, on_disk, write_file
 from ..data_prep.schema import Schema
+from ..data_prep.stored import check_version, explaining_damage
 
 FORMAT_VERSION = 1
 
@@ -48,9 +48,10 @@ def load_checkpoint(
     file: Place, method: nn.Module, optimizer: torch.optim.Optimizer | None = None
 ) -> Position:
     sections: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    with on_disk(file) as path, safe_open(path, "pt") as opened:
+    what, remedy = f"The checkpoint {file}", "Delete its run's folder, or give another name."
+    with on_disk(file) as path, explaining_damage(what, remedy), safe_open(path, "pt") as opened:
         metadata = opened.metadata()
-        check_version(f"The checkpoint {file}", int(metadata["format_version"]), FORMAT_VERSION)
+        check_version(what, int(metadata["format_version"]), FORMAT_VERSION)
         for key in opened.keys():  # noqa: SIM118 (it is not a dictionary)
             section, _, name = key.partition("/")
             sections[section][name] = opened.get_tensor(key).clone()

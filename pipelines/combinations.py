@@ -39,7 +39,7 @@ def check_parts(
     moving = {"features.transforms": features.transforms}
 
     def refuse_any(impossible: object, keys: Mapping[str, object], reason: str) -> None:
-        for key in (key for key, given in keys.items() if given and impossible):
+        if impossible and (key := next(filter(keys.get, keys), None)):
             raise UserError(f"{reason}, so it cannot take {key}. Set {key}=null.")
 
     adapts = f"{name} adapts the backbone itself and has no fixed features"
@@ -159,7 +159,7 @@ def _check_pretraining(recipe: "Recipe") -> None:
         k for k, field in Objective.model_fields.items() if getattr(given, k) != field.default
     ]
     if not given.steps:
-        for key in set(changed) - {"label_smoothing"}:
+        if key := next((key for key in changed if key != "label_smoothing"), None):
             raise UserError(f"pretrain.{key} would change nothing. Set pretrain.steps.")
         return
     _refuse(
@@ -201,6 +201,6 @@ def _check_pretraining(recipe: "Recipe") -> None:
     )
     idle = {"tie": given.sharing != "soft", "adversary": not given.target}
     idle["temperature"] = not given.distillations
-    for key in (key for key in changed if idle.get(key)):
+    if key := next(filter(idle.get, changed), None):
         raise UserError(f"pretrain.{key} would change nothing, since its loss is off. Remove it.")
     _refuse(backbone.name == "identity", "identity has no weights. Set pretrain.steps=0.")

@@ -10,7 +10,6 @@ from pydantic import (
     model_validator,
 )
 
-from ..data_prep.downloads import BENCHMARKS
 from ..data_prep.errors import UserError
 from ..data_prep.files import checked_path
 from ..data_prep.schema import Schema
@@ -59,10 +58,10 @@ class Data(Schema):
         return list(zip_longest(_listed(self.source), _listed(self.split)))
 
     def mapped(self, source: Callable[[str], str], split: Callable[[str], str]) -> "Data":
-        """With each source that is a path, and each split that is a file, changed."""
+        """With each source, and each split that is a file, changed."""
         changed = [
             (
-                source(one) if one and one not in BENCHMARKS else one,
+                one and source(one),
                 split(its) if its and not is_named(its) else its,
             )
             for one, its in self.pairs

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..data_prep.errors import UserError
 from ..data_prep.files import Place, place
-from ..data_prep.prepare import open_sources
+from ..data_prep.opening import open_sources
 from ..data_prep.progress import Report, silent
 from ..data_prep.several import Source, join, source_and_class, sources_of
 from ..data_prep.splits import DEFAULT, PARTS, Split, all_classes, benchmark_of, resolve_split
@@ -21,8 +21,8 @@ from .exam import Exam
 from .group import Device, Group
 from .memory import explaining_memory
 from .model import Card
+from .overrides import Overrides, flatten, parse_overrides
 from .recipe import check_ways
-from .recipe_files import Overrides, flatten, parse_overrides
 from .recording import recording
 from .results import Result
 from .run_folder import run_folder

@@ -97,8 +97,8 @@ class Exam:
                 tests = [sampler for sampler in self.samplers if sampler.pool is pool]
                 sitting = _Sitting(tests, method, baselines, group, report, fork)
                 for test in tests:
-                    words = [name] * (len(self.pools) > 1)
-                    words += [f"{test.protocol.shots}-shot"] * (len(tests) > 1)
+                    words = [name] if len(self.pools) > 1 else []
+                    words += [f"{test.protocol.shots}-shot"] if len(tests) > 1 else []
                     found, measured = sitting.mark(test, words, name, self.stamps[pool], file)
                     scores.append(measured)
                     if exhibits and test is self.samplers[0]:

@@ -6,8 +6,8 @@ from typing import Any
 from ..data_prep.plugins import plugin_files
 from ..data_prep.schema import fingerprint
 from .job import Job
+from .overrides import flatten
 from .recipe import Recipe
-from .recipe_files import flatten
 
 # These say where and how a run is computed, not what. The data are compared by content.
 FREE_TO_CHANGE = re.compile(

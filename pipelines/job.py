@@ -157,10 +157,10 @@ class Job:
         if recipe.pretrain.sharing and self._training_sources() < 2:
             raise UserError("pretrain.sharing needs two sources that have training classes.")
         changes = [s.augment.active for s in (recipe.pretrain, recipe.train) if s.steps]
-        if self.store.manifest.kind == "vectors" and (any(changes) or pool.turns > 1):
+        if self.store.manifest.kind == "vectors" and any(changes):
             raise UserError(
-                "Feature vectors cannot be shifted or turned. Set train.augment=null, "
-                "pretrain.augment=null and data.rotations=false."
+                "Feature vectors cannot be shifted or turned. Set train.augment=null and "
+                "pretrain.augment=null."
             )
 
     def _training_sources(self) -> int:
@@ -179,7 +179,7 @@ class Job:
             "stitched": pretrain.sharing == "cross-stitch",
             "pretrained_here": bool(self.batches),
             "labelled_share": recipe.train_shape.labelled_share or 1,
-            "history": [TARGET_IMAGES] * bool(self.target),
+            "history": [TARGET_IMAGES] if self.target else [],
         }
         return Card(
             **{key: getattr(recipe, key) for key in _ON_THE_CARD},

@@ -21,10 +21,10 @@ from ..data_prep.files import home, scratch
 from ..data_prep.progress import Event, Report, note
 from .group import PeerLost
 from .job import Findings
-from .layout import Layout, layout_on_cluster, refit, wait_for_room
 from .memory import REMEDY
+from .mlflow_store import tracking_uri
+from .placement import Layout, layout_on_cluster, refit, wait_for_room
 from .recipe import Recipe
-from .tracking import tracking_uri
 from .trainer import Trainer
 from .worker import Assignment, work
 

@@ -1,19 +1,17 @@
 """A saved model: a folder with the weights and a card that says how to use them."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load
 
-from ..data_prep.errors import UserError, check_version
 from ..data_prep.files import Place, place, staged_folder, write_file
 from ..data_prep.schema import Schema
 from ..data_prep.several import source_and_class
 from ..data_prep.splits import Split
+from ..data_prep.stored import explaining_damage, read_versioned
 from ..methods.backbones.backbone import Preprocessing
 from ..methods.backbones.factory import make_backbone, other_backbones
 from ..methods.backbones.readout import read_out
@@ -28,7 +26,7 @@ from ..tasks.protocol import Protocol
 from .checkpoints import write_tensors
 from .semantics import Semantics
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CARD, WEIGHTS = "model.json", "weights.safetensors"
 NO_IMAGES = np.zeros(0, np.int64)
 _SEEN = "seen_images"
@@ -93,7 +91,7 @@ class Card(Schema):
 
     def passed_on(self, own: dict[str, Any]) -> dict[str, Any]:
         """The fields `own` of a model whose backbone starts as this one's."""
-        stages = [f"meta-trained as {self.method.name}"] * self.meta_trained
+        stages = [f"meta-trained as {self.method.name}"] if self.meta_trained else []
         return own | {
             "columns": self.columns,
             "stitched": self.stitched,
@@ -137,17 +135,11 @@ class Model:
     @classmethod
     def load(cls, folder: str | Place) -> "Model":
         """Open a model folder, in evaluation mode. Nothing is downloaded or unpickled."""
-        try:
-            described = json.loads((place(folder) / CARD).read_bytes())
-            check_version(f"The model {folder}", described["format_version"], FORMAT_VERSION)
-            card = Card.model_validate(described)
+        remedy = f"Give a folder that holds a run's {CARD} and {WEIGHTS}."
+        with explaining_damage(what := f"The model {folder}", remedy):
+            card = read_versioned(place(folder) / CARD, Card, what)
             method = card.build(download=False)
             tensors = load((place(folder) / WEIGHTS).read_bytes())
             seen = tensors.pop(_SEEN).numpy()
             method.load_state_dict(tensors)
-        except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
-            raise UserError(
-                f"The model {folder} cannot be read ({str(error).splitlines()[0]}). "
-                f"Give a folder that holds a run's {CARD} and {WEIGHTS}."
-            ) from error
         return cls(card, method.eval(), seen)

@@ -2,9 +2,10 @@
 
 from functools import cache, partial
 
+from ..data_prep.downloads import BENCHMARKS
 from ..data_prep.errors import UserError
 from ..data_prep.files import place
-from ..data_prep.prepare import open_sources, open_unlabelled
+from ..data_prep.opening import open_sources, open_unlabelled
 from ..data_prep.progress import Report, silent
 from ..data_prep.splits import Split
 from ..methods.backbones.settings import BackboneSettings
@@ -35,7 +36,7 @@ class Planner:
         vectors, size = store.manifest.kind == "vectors", store.manifest.origin.size
         if vectors and recipe.backbone.name == "conv4":
             recipe = recipe.replacing("backbone", name="mlp")
-        data = dict(recipe.data.mapped(absolute, absolute))
+        data = dict(recipe.data.mapped(_located, absolute))
         data |= {"size": None if vectors else size}
         data |= {"rotations": recipe.data.turned(split, recipe.protocol)}
         recipe = recipe.replacing("data", **data)
@@ -43,8 +44,9 @@ class Planner:
         check_recipe(recipe)
         target = None
         if recipe.pretrain.target:
-            target = self._targets(recipe.pretrain.target, size).folder
-            recipe = recipe.replacing("pretrain", target=absolute(recipe.pretrain.target))
+            columns = tuple(store.manifest.columns)
+            target = self._targets(recipe.pretrain.target, size, columns).folder
+            recipe = recipe.replacing("pretrain", target=_located(recipe.pretrain.target))
         return Job(recipe, store, split, Extras(self._meanings_for(recipe, split), target, start))
 
     def _meanings_for(self, recipe: Recipe, split: Split) -> Meanings:
@@ -59,6 +61,11 @@ class Planner:
 
 def absolute(path: str) -> str:
     return str(place(path))
+
+
+def _located(source: str) -> str:
+    """A benchmark's name stays, unless it stands for a folder here."""
+    return source if source in BENCHMARKS and not place(source).exists() else absolute(source)
 
 
 def _start(name: str) -> Start:

@@ -100,6 +100,8 @@ class Recipe(Schema):
         given = self._as(self.train.protocol or tested)
         if given["name"] == "semi-supervised":
             given["unlabelled"] = min(given.get("unlabelled", _UNLABELLED), _UNLABELLED)
+        elif self.train.unlabelled:
+            raise UserError("train.unlabelled needs train.protocol=semi-supervised.")
         return Protocol(**given | {key: value for key, value in own.items() if value is not None})
 
     @property

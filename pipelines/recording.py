@@ -10,7 +10,8 @@ from ..data_prep.progress import Report
 from ..data_prep.schema import Schema
 from .checkpoints import Position
 from .exam import Exam, Marks
-from .recipe_files import flatten, to_yaml
+from .overrides import flatten
+from .recipe_files import to_yaml
 from .results import REPORT, RESULT, Measured, Result, Stamps, Subject
 from .tracking import Tracker, tracked
 from .versions import versions
@@ -40,7 +41,7 @@ class Recording:
         metrics = _metrics(first, "test/", "baseline/")
         for each in marks.scores if len(marks.scores) > 1 else ():
             source = re.sub(r"[^\w-]+", "_", each.data)
-            prefix = f"{source}/" * (len(exam.pools) > 1) + f"{each.protocol.shots}-shot/"
+            prefix = (f"{source}/" if len(exam.pools) > 1 else "") + f"{each.protocol.shots}-shot/"
             metrics |= _metrics(each, f"test/{prefix}", f"baseline/{prefix}")
         training = {"val_accuracy", "tasks_per_second"}
         tracker.metrics(metrics | result.model_dump(include=training, exclude_none=True))

@@ -31,7 +31,8 @@ class Stamps(Schema):
         """Each one's kind and text."""
         found = [("LEAK", text) for text in self.leaks]
         found += [("OVERLAP", self.overlap)] if self.overlap else []
-        found += [("NAMES", f"uses the test classes' {self.class_names}")] * bool(self.class_names)
+        if self.class_names:
+            found.append(("NAMES", f"uses the test classes' {self.class_names}"))
         return found + [("departure", text) for text in self.departures]
 
 

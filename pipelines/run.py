@@ -12,13 +12,14 @@ from ..data_prep.s3 import patiently
 from .group import Group
 from .identity import DEFAULTS, identity
 from .job import Findings, Job
+from .mlflow_store import connect, find_run, tracking_uri, without_secrets
+from .overrides import Overrides
 from .planning import Planner
 from .recipe import Recipe
-from .recipe_files import Overrides, load_recipe
+from .recipe_files import load_recipe
 from .recording import Recording, recording
 from .results import RESULT, Result
 from .run_folder import Record, claimed
-from .tracking import connect, find_run, tracking_uri, without_secrets
 
 
 def run(recipe: str | Path = "demo", overrides: Overrides = (), report: Report = silent) -> Result:

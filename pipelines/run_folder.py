@@ -1,6 +1,5 @@
 """A named run's folder, and the record that decides whether a command may resume it."""
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +7,11 @@ from typing import Any
 
 from filelock import Timeout
 
-from ..data_prep.errors import UserError, check_version
+from ..data_prep.errors import UserError
 from ..data_prep.files import Place, home, locked, write_file
 from ..data_prep.schema import Schema, fingerprint
-from .tracking import tracking_uri, without_secrets
+from ..data_prep.stored import explaining_damage, read_versioned
+from .mlflow_store import tracking_uri, without_secrets
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
@@ -36,9 +36,8 @@ class Record(Schema):
     def read(cls, folder: Place) -> "Record | None":
         if not (folder / RECORD).is_file():
             return None
-        described = json.loads((folder / RECORD).read_bytes())
-        check_version(f"The run {folder}", described["format_version"], FORMAT_VERSION)
-        return cls.model_validate(described)
+        with explaining_damage(what := f"The run {folder}", "Delete it, or give another name."):
+            return read_versioned(folder / RECORD, cls, what)
 
 
 def run_folder(name: str, kind: str = "run") -> Place:

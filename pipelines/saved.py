@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.parquet as pq
 
-from ..data_prep.errors import UserError, check_version, some
+from ..data_prep.errors import UserError, some
 from ..data_prep.files import Place, on_disk, place, scratch
+from ..data_prep.stored import check_version
+from .mlflow_store import connect, find_run
 from .results import EPISODES, FORMAT_VERSION, RESULT, Result
 from .run_folder import run_folder
-from .tracking import connect, find_run
 
 
 class Saved(NamedTuple):

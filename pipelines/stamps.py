@@ -20,8 +20,8 @@ _EPISODES_TO_CHECK = 100
 def subject_of(card: Card) -> Subject:
     backbone, settings, method = card.backbone, card.method, find_method(card.method.name)
     stages = [f"external: {training_data(name)}" for name in backbone.published]
-    stages += ["whatever the plug-in loads"] * is_plugin(backbone.name)
-    stages += ["training classes"] * card.pretrained_here
+    stages += ["whatever the plug-in loads"] if is_plugin(backbone.name) else []
+    stages += ["training classes"] if card.pretrained_here else []
     own = not (
         is_published(backbone.name) or is_plugin(backbone.name) or backbone.name == "identity"
     )

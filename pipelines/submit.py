@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from unittest.mock import patch
 
 from ..data_prep.errors import UserError
-from .tracking import without_secrets
+from .mlflow_store import without_secrets
 
 if TYPE_CHECKING:
     from .recipe import Recipe

@@ -96,7 +96,7 @@ def _cells(ranking: Ranking, entry: Entry) -> list[str]:
     twins = sum(other.name == entry.name for other in ranking.runs) > 1
     return [
         str(entry.rank),
-        entry.name + f" ({entry.run_id[:8]})" * twins,
+        f"{entry.name} ({entry.run_id[:8]})" if twins else entry.name,
         *_described(ranking, entry),
         " ".join([str(entry), *auroc, *warnings]),
         str(entry.no_reuse or "n/a"),

@@ -1,90 +1,21 @@
 """Record runs in MLflow. Only the calling process talks to it, never a worker."""
 
-import os
-import re
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ..data_prep.errors import UserError
-from ..data_prep.files import Place, home, local_home, locked, on_disk, staged_folder
+from ..data_prep.files import Place, on_disk
 from ..data_prep.progress import Event, Report, note, silent
+from .mlflow_store import connect, find_run
 
-EXPERIMENT = "metashot"
 TOP_FILES = "[!.]*.*"
 """A folder's files, without its checkpoints and its model."""
 _FLUSH_SECONDS = 5
 PATIENCE_SECONDS = 300
-
-# MLflow reads these when it is imported. Its default retries take minutes to give up.
-_ENVIRONMENT = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_LOGGING_LEVEL": "WARNING",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-}
-
-
-def tracking_uri() -> str:
-    # SQLAlchemy decodes percent escapes in a path and ends the path at a question mark.
-    database = str(local_home() / "mlflow.db").replace("%", "%25").replace("?", "%3F")
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{database}"
-
-
-def without_secrets(url: str) -> str:
-    return re.sub("(?<=://).*@", "", url).partition("?")[0]
-
-
-def connect() -> tuple[Any, str]:
-    """An MLflow client and the experiment's id, creating the database and experiment if need be."""
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-    from mlflow import MlflowClient
-
-    uri, name = tracking_uri(), os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
-    # Runs that start together would race to create the schema and the experiment.
-    with locked(local_home() / "mlflow.db"):
-        try:
-            client = MlflowClient(uri)
-            if not (found := client.get_experiment_by_name(name)):
-                # Without a server, MLflow would put artifacts in the working directory.
-                artifacts = home() / "artifacts"
-                location = artifacts.as_uri() if isinstance(artifacts, Path) else str(artifacts)
-                # The tag makes the UI open on the table of runs, not on its page for LLM traces.
-                kind = {"mlflow.experimentKind": "custom_model_development"}
-                served = uri.startswith(("http", "databricks"))
-                return client, client.create_experiment(name, None if served else location, kind)
-        except Exception as error:  # Each of MLflow's stores fails in its own types.
-            raise UserError(
-                f"{socket.gethostname()} cannot reach MLflow at {without_secrets(uri)} "
-                f"({type(error).__name__}). Check that MLFLOW_TRACKING_URI names a running server "
-                "or a database, or unset it to record in a local file."
-            ) from error
-    if found.lifecycle_stage == "deleted":
-        raise UserError(
-            f"The MLflow experiment '{name}' is deleted. Restore it, "
-            "or set MLFLOW_EXPERIMENT_NAME to another name."
-        )
-    return client, found.experiment_id
-
-
-def find_run(client: Any, run_id: str) -> Any:
-    """The run, or None if it was deleted or belongs to another tracking store."""
-    from mlflow.exceptions import MlflowException
-
-    try:
-        run = client.get_run(run_id)
-    except MlflowException as error:
-        if error.error_code == "RESOURCE_DOES_NOT_EXIST":
-            return None
-        raise
-    return run if run.info.lifecycle_stage == "active" else None
 
 
 class Tracker:
@@ -223,20 +154,3 @@ def tracked(
         raise
     finally:
         tracker.finish(status)
-
-
-def model_of_run(run_id: str) -> Path:
-    """A local copy of the run's model."""
-    client, target = connect()[0], local_home() / "models" / run_id
-    try:
-        with locked(target):
-            if not target.is_dir():
-                with staged_folder(target) as staging:
-                    client.download_artifacts(run_id, "model", str(staging))
-                    (staging / "model" / "model.json").stat()
-    except Exception as error:
-        raise UserError(
-            f"MLflow has no run {run_id} with a model. Give the id of a finished `metashot run`, "
-            "and check MLFLOW_TRACKING_URI."
-        ) from error
-    return target / "model"

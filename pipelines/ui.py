@@ -6,11 +6,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from urllib.error import URLError
 from urllib.request import ProxyHandler, build_opener
 
 from ..data_prep.errors import UserError
-from .tracking import connect, tracking_uri, without_secrets
+from .mlflow_store import connect, tracking_uri, without_secrets
 
 _HOST = "127.0.0.1"
 
@@ -52,6 +51,6 @@ def serve_ui(port: int = 5000, ready: Callable[[str], object] = print) -> None:
 def _answers(url: str) -> bool:
     try:
         build_opener(ProxyHandler({})).open(url, timeout=1).close()
-    except (URLError, OSError):
+    except OSError:
         return False
     return True

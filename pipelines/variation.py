@@ -21,7 +21,7 @@ from ..tasks.protocol import Protocol
 from .combinations import check_parts, check_semantics
 from .lookup import model_folder
 from .model import Card, Model
-from .recipe_files import Settings, apply, flatten
+from .overrides import Settings, apply, flatten
 from .semantics import Meanings, Semantics, meanings_of
 
 DEFAULT = "default"

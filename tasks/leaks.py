@@ -59,7 +59,7 @@ def split_leaks(source: Source, policy: Policy) -> list[Leak]:
     if len(pairs):
         shown = zip(*(store.paths(rows) for rows in pairs[:3].T), strict=True)
         listed = ", ".join(f"'{one}' = '{other}'" for one, other in shown)
-        more = f" and {len(pairs) - 3} more" * (len(pairs) > 3)
+        more = f" and {len(pairs) - 3} more" if len(pairs) > 3 else ""
         leaks.append(Leak(f"two parts share {_counted(pairs, 'image')}: {listed}{more}", True))
     return leaks
 

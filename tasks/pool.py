@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data_prep.errors import UserError
 from ..data_prep.schema import fingerprint
 from ..data_prep.splits import Part, Split
 from ..data_prep.store import Store, content_fingerprint, rows_per_shard
@@ -28,6 +29,8 @@ class Pool:
     def __init__(
         self, store: Store, split: Split, part: Part, rotations: bool = False, leaky: bool = False
     ) -> None:
+        if rotations and store.manifest.kind == "vectors":
+            raise UserError("Feature vectors cannot be turned. Set data.rotations=false.")
         self.store, self.split, self.part = store, split, part
         self.turns = 4 if rotations else 1
         self.classes: list[str] = getattr(split, part)

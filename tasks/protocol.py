@@ -102,7 +102,7 @@ class Protocol(Schema):
             raise UserError("protocol.support must allow one image for each of the ways. Raise it.")
         if self.variable and len(self.shot_counts) > 1:
             raise UserError("meta-dataset draws its own shots. Give protocol.shots one number.")
-        if self.labelled_share and self.labelled_share > 1 - 1e-9 * bool(self.unlabelled):
+        if (share := self.labelled_share or 0) > 1 or (share == 1 and self.unlabelled):
             raise UserError("protocol.labelled_share is a fraction that leaves images unlabelled.")
         return self
 

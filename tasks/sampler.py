@@ -168,7 +168,7 @@ class EpisodeSampler(ProtocolSampler):
             (s for s, kept in zip(sources, self.families.sources, strict=True) if not kept), []
         )
         most = max(map(len, short), default=0) * self.pool.turns
-        within = " in its largest alphabet" * (len(short) > 1)
+        within = " in its largest alphabet" if len(short) > 1 else ""
         if len(sources) > 1:
             within += f" of the source of '{self.pool.classes[short[0][0]]}'"
         protocol, ways = self.protocol, f"{self.protocol.ways}-way"

@@ -140,6 +140,8 @@ def test_what_a_method_cannot_do_is_refused_with_the_way_round_it(models):
     assert len(Classifier.fit(four, models("maml"), ["method.name=protonet"]).classes) == 4
     with pytest.raises(UserError, match=r"transductive.*not 1"):
         Classifier.fit(four, models("tim")).predict(NEW[0, 3])
+    with pytest.raises(UserError, match=r"transductive.*not 1"):
+        list(Classifier.fit(four, models("tim")).stream([NEW[0, 3], *[b"broken"] * 4]))
 
 
 def gaussians(seed, counts, gap=1.0, width=16):

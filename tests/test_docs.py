@@ -7,7 +7,8 @@ import yaml
 
 from helpers import ROOT
 from metashot.methods.registry import METHODS
-from metashot.pipelines.recipe_files import flatten, load_recipe
+from metashot.pipelines.overrides import flatten
+from metashot.pipelines.recipe_files import load_recipe
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
@@ -30,7 +31,10 @@ def test_the_leaderboard_has_every_method_and_its_pages_follow_from_its_results(
         table, row = key.split("/")
         table, row = tables[table], tables[table]["rows"][row]
         given = flatten(table.get("settings", {})) | flatten(row.get("settings", {}))
-        assert given.get("data.split") or load_recipe(row.get("recipe", table.get("recipe"))).data.split
+        assert (
+            given.get("data.split")
+            or load_recipe(row.get("recipe", table.get("recipe"))).data.split
+        )
     for page, text in runpy.run_path(ROOT / "benchmarks/pages.py")["render"](
         tables, results
     ).items():

@@ -11,7 +11,7 @@ from torchvision.datasets import CIFAR100, Omniglot, utils
 
 from helpers import patterns, write_folders
 from metashot.data_prep.errors import UserError
-from metashot.data_prep.prepare import open_source
+from metashot.data_prep.opening import open_source
 
 
 @pytest.fixture

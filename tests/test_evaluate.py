@@ -17,8 +17,8 @@ from metashot.methods.backbones.preprocessing import choose_preprocessing
 from metashot.methods.backbones.settings import BackboneSettings
 from metashot.pipelines.evaluate import evaluate
 from metashot.pipelines.group import Group
+from metashot.pipelines.mlflow_store import connect
 from metashot.pipelines.model import Model
-from metashot.pipelines.tracking import connect
 from metashot.tasks.pool import Pool
 
 

@@ -13,17 +13,17 @@ from sklearn.metrics import roc_auc_score
 
 from helpers import CPU, patterns, tiny, tiny_job, write_store
 from metashot.data_prep.errors import UserError
-from metashot.data_prep.prepare import open_sources
+from metashot.data_prep.opening import open_sources
 from metashot.data_prep.splits import published
 from metashot.methods.backbones.backbone import Backbone
 from metashot.methods.backbones.convnets import resnet10
 from metashot.pipelines.evaluate import evaluate
 from metashot.pipelines.group import Group
 from metashot.pipelines.job import Job
+from metashot.pipelines.mlflow_store import connect
 from metashot.pipelines.model import Model
 from metashot.pipelines.recipe_files import load_recipe
 from metashot.pipelines.saved import episode
-from metashot.pipelines.tracking import connect
 
 
 @pytest.fixture(scope="module")

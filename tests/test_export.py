@@ -20,7 +20,7 @@ from metashot.data_prep.errors import UserError
 from metashot.pipelines.deploy.classifier import Classifier
 from metashot.pipelines.deploy.onnx_file import export_onnx
 from metashot.pipelines.deploy.serving import register
-from metashot.pipelines.tracking import tracking_uri
+from metashot.pipelines.mlflow_store import tracking_uri
 
 PIXELS = patterns(3, 6, size=24, seed=3, signal=0.3)
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
@@ -57,7 +57,7 @@ def test_the_tutorial_s_commands_and_python_agree(tutorial, models, monkeypatch,
     monkeypatch.chdir(folder)
     (first,) = Classifier.fit("birds", models("protonet")).predict("new.jpg")
     line = next(line for line in Path("printed.txt").read_text().splitlines() if "new.jpg" in line)
-    assert first.label in line and f"{first.probabilities[first.label]:.0%}" in line
+    assert first.label in line and f"{first.probabilities[first.label]:.1%}" in line
     (code,) = (text for kind, text in BLOCKS if kind == "python" and "Classifier.fit" in text)
     exec(code.replace('fit("birds")', f'fit("birds", "{models("protonet")}")'), {})
     assert "new.jpg" in capsys.readouterr().out

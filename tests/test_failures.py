@@ -28,9 +28,9 @@ from helpers import (
 from metashot.data_prep.errors import UserError
 from metashot.pipelines.checkpoints import load_checkpoint
 from metashot.pipelines.group import Group
+from metashot.pipelines.mlflow_store import connect
 from metashot.pipelines.run import run
-from metashot.pipelines.run_folder import run_folder
-from metashot.pipelines.tracking import connect
+from metashot.pipelines.run_folder import Record, run_folder
 
 
 def recorded(name):
@@ -161,6 +161,14 @@ def test_a_full_disk_is_named_and_keeps_the_checkpoint_before(store, tmp_path):
         job.execute(tmp_path, Group(), fill)
     last = tmp_path / "checkpoints/train-last.safetensors"
     assert load_checkpoint(last, job.card.build()).step == 2
+
+
+def test_a_damaged_record_or_checkpoint_is_named(store, tmp_path):
+    (tmp_path / "run.json").write_text("{}")
+    with pytest.raises(UserError, match=r"The run .* cannot be read"):
+        Record.read(tmp_path)
+    with pytest.raises(UserError, match=r"The checkpoint .* cannot be read"):
+        load_checkpoint(tmp_path / "run.json", tiny_job(store).card.build())
 
 
 @pytest.mark.parametrize("name", ["..", "../up", "a/b", "é" * 200])

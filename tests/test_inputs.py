@@ -16,10 +16,15 @@ from PIL import Image
 from helpers import patterns, tiny
 from metashot.data_prep.errors import UserError
 from metashot.data_prep.images import decode
+from metashot.data_prep.label_tables import read_listing
 from metashot.data_prep.layout import find_layout
-from metashot.data_prep.prepare import open_source, prepare
+from metashot.data_prep.opening import open_source
+from metashot.data_prep.prepare import prepare
+from metashot.data_prep.progress import silent
+from metashot.data_prep.reading import labelled_images
 from metashot.data_prep.vectors import read_vectors
 from metashot.pipelines.deploy.classifier import Classifier
+from metashot.pipelines.evaluate import evaluate
 from metashot.pipelines.group import Group
 from metashot.pipelines.planning import Planner
 from metashot.pipelines.recipe_files import load_recipe
@@ -221,6 +226,54 @@ def test_a_table_of_vectors_is_prepared_trained_on_and_predicted(vectors, tmp_pa
     (tmp_path / "new.csv").write_text("a,b,c,d,e,g\n1,2,3,4,5,6")
     with pytest.raises(UserError, match="'f', 'g' differ"):
         classifier.predict(tmp_path / "new.csv")
+
+
+def test_a_label_s_number_is_no_feature_and_a_misspelt_split_is_refused(tmp_path):
+    header, table = "label,class_id,Target,fold,split,a,b\n", tmp_path / "v.csv"
+    table.write_text(header + "x,0,0,1,train,1,2\ny,1,1,1,test,3,4")
+    assert read_vectors(table).columns == ["a", "b"]
+    assert read_vectors(table, ["fold", "a", "b"]).columns == ["fold", "a", "b"]
+    table.write_text(header + "x,0,0,1,train,1,2\ny,1,1,1,tset,3,4")
+    with pytest.raises(UserError, match="line 3: the split 'tset'"):
+        read_vectors(table)
+
+
+def test_vectors_need_no_labels_to_be_a_target_and_cannot_be_turned(vectors, tmp_path):
+    rows = (",".join(map(str, row + 50)) for row in vectors[1][0])
+    (tmp_path / "target.csv").write_text("\n".join(["a,b,c,d,e,f", *rows]))
+    changes = {"data.source": vectors[0], "pretrain.target": tmp_path / "target.csv"}
+    recipe = load_recipe("demo", tiny("leo", changes))
+    assert len(Planner().job(recipe).target.items) == 12
+    with pytest.raises(UserError, match="cannot be turned"):
+        evaluate("default", vectors[0], ["data.rotations=true", "protocol.queries=3"])
+
+
+def test_a_current_store_of_vectors_spares_parsing_its_table(vectors, tmp_path, monkeypatch):
+    first = prepare(vectors[0], tmp_path / "store").manifest
+    with monkeypatch.context() as patch:
+        patch.setattr("metashot.data_prep.prepare.read_vectors", None)
+        assert prepare(vectors[0], tmp_path / "store").manifest == first
+    vectors[0].write_text(vectors[0].read_text().rpartition("\n")[0])
+    assert len(prepare(vectors[0], tmp_path / "store")) == 299
+
+
+def test_the_working_directory_is_not_replaced_by_a_store(vectors, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(UserError, match="you are working in it"):
+        prepare(vectors[0], ".")
+    with pytest.raises(UserError, match="'~birds/robin' does not exist"):
+        prepare("~birds/robin", "store")
+
+
+def test_groups_are_read_from_parquet_and_under_a_folder_named_submission(tmp_path):
+    columns = {"image": [encoded(p) for p in PIXELS[:2, 0]], "label": ["a", "b"]}
+    columns |= {"Patient ID": [7, None], "split": ["train", "Test"]}
+    pq.write_table(pa.table(columns), tmp_path / "x.parquet")
+    found = labelled_images(tmp_path / "x.parquet", tmp_path / "spool", silent)[1]
+    assert found.group_of == {"x.parquet#0": "patient 7"}
+    assert found.parts == {"a": {"train"}, "b": {"test"}}
+    assert read_listing(b"path,group\na/1.png,7", "submission/groups.csv").entries
 
 
 def test_parquet_holds_vectors_as_lists_or_as_columns(vectors, tmp_path):

@@ -4,15 +4,16 @@ import pytest
 
 from helpers import patterns, tiny, write_store
 from metashot.data_prep.errors import UserError
-from metashot.data_prep.prepare import open_sources, prepare
+from metashot.data_prep.opening import open_sources
+from metashot.data_prep.prepare import prepare
 from metashot.data_prep.splits import Split, published
 from metashot.methods.backbones.published import known_overlap, training_data
 from metashot.pipelines.evaluate import evaluate
 from metashot.pipelines.group import Group
 from metashot.pipelines.job import Job
+from metashot.pipelines.mlflow_store import connect
 from metashot.pipelines.recipe_files import load_recipe
 from metashot.pipelines.run import run
-from metashot.pipelines.tracking import connect
 from metashot.tasks.pool import Pool
 
 NAMES = [f"{part}_{n}" for part in ("base", "dev", "novel") for n in range(4)]

@@ -162,6 +162,15 @@ def test_maml_plus_has_each_step_s_loss_rates_and_normalisation(progress, early)
     same_gradients(method, tasks, expected, [network[0].weight, method.rates[0], *method.offsets])
 
 
+@torch.no_grad()
+def test_mt_net_learns_a_class_whose_unit_is_as_often_masked_as_not():
+    method, tasks = build("mt-net").eval(), images()
+    method.mask_logits[-1].fill_(-1e-4)
+    (adapted,) = method.adapt(tasks.support)
+    start = method.transforms[-1] @ method.head.weight
+    assert (adapted.weights["head.weight"] - start).norm(dim=1).min() > 1e-3
+
+
 def test_mt_net_equals_layers_followed_by_transforms_with_masked_units():
     method, tasks = build("mt-net", inner_steps=2), images()
     (support, labels, query), (first, second) = parts(tasks), method.transforms

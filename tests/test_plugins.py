@@ -15,7 +15,7 @@ from torchvision.transforms import Normalize, ToTensor
 from helpers import ROOT, arguments, command, patterns, tiny
 from metashot.data_prep.errors import UserError
 from metashot.data_prep.prepare import prepare
-from metashot.pipelines.tracking import connect
+from metashot.pipelines.mlflow_store import connect
 
 PAGE = (ROOT / "docs/plugins.md").read_text()
 MODULE, CONTRACT, _ = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)

@@ -15,7 +15,8 @@ from metashot.data_prep import sharding
 from metashot.data_prep.errors import UserError
 from metashot.data_prep.images import decode
 from metashot.data_prep.layout import find_layout
-from metashot.data_prep.prepare import open_source, prepare
+from metashot.data_prep.opening import open_source
+from metashot.data_prep.prepare import prepare
 from metashot.data_prep.store import Store, is_store
 
 

@@ -8,8 +8,9 @@ from metashot.data_prep.errors import UserError
 from metashot.methods.optimisation.adapting import AdaptingSettings
 from metashot.methods.registry import METHODS
 from metashot.methods.transductive.inference import InferenceSettings
+from metashot.pipelines.overrides import apply, flatten
 from metashot.pipelines.recipe import Recipe
-from metashot.pipelines.recipe_files import apply, flatten, load_recipe
+from metashot.pipelines.recipe_files import load_recipe
 from metashot.recipes.catalogue import built_in
 from metashot.tuning.space import Space
 

@@ -28,10 +28,11 @@ from metashot.data_prep.errors import UserError
 from metashot.methods.registry import METHODS
 from metashot.pipelines.group import Group
 from metashot.pipelines.job import Findings, Job
-from metashot.pipelines.recipe_files import flatten, load_recipe
+from metashot.pipelines.mlflow_store import connect
+from metashot.pipelines.overrides import flatten
+from metashot.pipelines.recipe_files import load_recipe
 from metashot.pipelines.run import run
 from metashot.pipelines.run_folder import run_folder
-from metashot.pipelines.tracking import connect
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

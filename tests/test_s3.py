@@ -22,7 +22,7 @@ from metashot.data_prep.s3 import S3Path, patiently
 from metashot.data_prep.store import Store, is_store
 from metashot.pipelines.evaluate import evaluate
 from metashot.pipelines.group import Group
-from metashot.pipelines.tracking import connect
+from metashot.pipelines.mlflow_store import connect
 
 
 class Server:

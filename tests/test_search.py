@@ -17,7 +17,7 @@ from metashot.data_prep.store import Store
 from metashot.methods.registry import METHODS
 from metashot.pipelines.group import Group
 from metashot.pipelines.identity import identity
-from metashot.pipelines.layout import Node
+from metashot.pipelines.placement import Node
 from metashot.pipelines.recipe_files import load_recipe, to_yaml
 from metashot.pipelines.run_folder import Record
 from metashot.pipelines.worker import Assignment

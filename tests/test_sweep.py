@@ -30,9 +30,9 @@ from helpers import (
 from metashot.data_prep.errors import UserError
 from metashot.pipelines.group import Group
 from metashot.pipelines.job import Job
+from metashot.pipelines.mlflow_store import connect
 from metashot.pipelines.recipe_files import load_recipe
 from metashot.pipelines.run_folder import run_folder
-from metashot.pipelines.tracking import connect
 from metashot.tuning.conductor import Conductor
 from metashot.tuning.ledger import Ledger
 from metashot.tuning.sweep import sweep
@@ -203,7 +203,9 @@ def test_six_multi_worker_trials_take_turns_and_leave_every_core_free(store, win
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 
 
-def test_the_time_may_end_while_workers_start_and_their_room_is_freed(store, monkeypatch, winner_here):
+def test_the_time_may_end_while_workers_start_and_their_room_is_freed(
+    store, monkeypatch, winner_here
+):
     def second_trial_is_starting(conductor):
         return len(conductor.ledger.trials) == 2 and ray.available_resources().get("CPU", 0) == 0
 
@@ -214,7 +216,9 @@ def test_the_time_may_end_while_workers_start_and_their_room_is_freed(store, mon
     assert cores_are_free()
 
 
-def test_a_last_trial_whose_actor_dies_as_it_is_handed_over_starts_again(store, monkeypatch, winner_here):
+def test_a_last_trial_whose_actor_dies_as_it_is_handed_over_starts_again(
+    store, monkeypatch, winner_here
+):
     hand_over, held, done = TuneController._schedule_trial_reset, [], []
 
     def hold_the_first(controller, trial, *arguments, **options):

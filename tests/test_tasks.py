@@ -50,6 +50,16 @@ def test_an_episode_and_its_augmentation_depend_on_its_index_alone(store, indice
     assert together.support.seeds[-1] == alone.support.seeds[0]
 
 
+def test_a_class_is_mirrored_as_a_whole_or_not_at_all(store):
+    sampler = sampler_of(store, rotations=True, ways=8, shots=2, queries=2)
+    plain, changed = (load(sampler, range(5), each) for each in (None, Augment(flip="classes")))
+    before, after = (torch.cat([e.support.inputs, e.query], 1) for e in (plain, changed))
+    kept, mirrored = ((after - x).abs().amax((2, 3, 4)) < 1e-4 for x in (before, before.flip(-1)))
+    ways = F.one_hot(torch.cat([plain.support.labels, plain.answers], 1))
+    assert torch.equal(kept, ~mirrored)
+    assert set((ways * mirrored[..., None]).sum(1).flatten().tolist()) == {0, 4}
+
+
 def test_seed_and_part_change_the_episodes(store):
     samplers = sampler_of(store, "val"), sampler_of(store, "val", seed=1), sampler_of(store, "test")
     assert len({sampler.draw(range(3)).items.tobytes() for sampler in samplers}) == 3

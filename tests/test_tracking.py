@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,9 +14,10 @@ from metashot.data_prep.progress import Event
 from metashot.data_prep.splits import Split
 from metashot.pipelines.evaluate import evaluate
 from metashot.pipelines.group import Group
+from metashot.pipelines.mlflow_store import connect
 from metashot.pipelines.model import Model
 from metashot.pipelines.saved import episode
-from metashot.pipelines.tracking import connect, tracked
+from metashot.pipelines.tracking import tracked
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +58,20 @@ def test_an_outage_keeps_the_files_and_delivers_the_metrics_later(monkeypatch, t
     history = connect()[0].get_metric_history(tracker.run_id, "train/loss")
     assert [(point.step, point.value) for point in history] == [(1, 2), (2, 1)]
     assert [event for event in events if str(tmp_path) in event.note]
+
+
+def test_a_checkpoint_outlasts_an_outage_and_is_sent_with_the_next_start(monkeypatch, tmp_path):
+    from mlflow import MlflowClient
+
+    monkeypatch.setattr("metashot.pipelines.tracking.PATIENCE_SECONDS", 0)
+    (tmp_path / "train-last.safetensors").write_text("weights")
+    with monkeypatch.context() as patch, tracked("unsent", tmp_path) as tracker:
+        patch.setattr(MlflowClient, "log_artifact", None)
+    assert not connect()[0].list_artifacts(tracker.run_id)
+    with tracked("unsent", tmp_path, run_id=tracker.run_id):
+        pass
+    sent = connect()[0].download_artifacts(tracker.run_id, "train-last.safetensors")
+    assert Path(sent).read_text() == "weights"
 
 
 def test_a_reopened_run_logs_each_point_once_and_a_deleted_one_starts_anew(tmp_path):

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from ..data_prep.errors import UserError
 from ..data_prep.progress import Report, note
 from ..pipelines.job import Job
+from ..pipelines.mlflow_store import connect
 from ..pipelines.recording import describe
 from ..pipelines.run_folder import run_folder
-from ..pipelines.tracking import TOP_FILES, Tracker, connect
+from ..pipelines.tracking import TOP_FILES, Tracker
 from .ledger import Trial
 from .trial import News
 

@@ -9,7 +9,7 @@ from ..data_prep.files import Place, home
 from ..data_prep.progress import Report, note
 from ..pipelines.identity import DEFAULTS, identity
 from ..pipelines.job import Job
-from ..pipelines.layout import Layout
+from ..pipelines.placement import Layout
 from ..pipelines.run_folder import claimed
 from ..pipelines.tracking import PATIENCE_SECONDS
 from ..pipelines.worker import Assignment

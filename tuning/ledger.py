@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from ..data_prep.errors import check_version
 from ..data_prep.files import Place, write_file
+from ..data_prep.stored import explaining_damage, read_versioned
 
 FORMAT_VERSION = 1
 LEDGER = "trials.json"
@@ -93,6 +93,5 @@ class Ledger(BaseModel):
     def read(cls, folder: Place) -> "Ledger":
         if not (folder / LEDGER).is_file():
             return cls()
-        described = json.loads((folder / LEDGER).read_bytes())
-        check_version(f"The sweep {folder}", described["format_version"], FORMAT_VERSION)
-        return cls.model_validate(described)
+        with explaining_damage(what := f"The sweep {folder}", "Delete it, or give another name."):
+            return read_versioned(folder / LEDGER, cls, what)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..data_prep.errors import UserError
 from ..data_prep.progress import Report
 from ..pipelines.job import Job
-from ..pipelines.layout import Layout, Node, choose_layout
+from ..pipelines.placement import Layout, Node, choose_layout
 from ..pipelines.planning import Planner
 from ..pipelines.recipe import Recipe
 from .ledger import Trial

@@ -12,8 +12,8 @@ import numpy as np
 from ..data_prep.errors import UserError
 from ..methods.registry import find_method
 from ..pipelines.identity import FREE_TO_CHANGE
+from ..pipelines.overrides import apply, flatten, shared_settings
 from ..pipelines.recipe import Recipe
-from ..pipelines.recipe_files import apply, flatten, shared_settings
 from ..pipelines.sweep_settings import LISTED, MOST_TRIALS, RANGES, SPACE, Sweep
 
 Settings = dict[str, Any]

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ..pipelines.recipe_files import Overrides, load_recipe
+from ..pipelines.overrides import Overrides
+from ..pipelines.recipe_files import load_recipe
 from ..pipelines.submit import Jobs, JobState
 from .space import Space
 

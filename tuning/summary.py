@@ -6,6 +6,7 @@ import re
 import string
 
 from ..data_prep.files import write_file
+from ..data_prep.text import no_formula
 from ..pipelines.tracking import Tracker
 from .ledger import Ledger, Trial, shown
 from .plots import best_so_far_plot, importance_plot, parallel_coordinates
@@ -39,17 +40,12 @@ def record_summary(parent: Tracker, space: Space, ledger: Ledger) -> dict[str, f
 
 
 def ranking_csv(ranking: list[Trial], keys: list[str]) -> bytes:
-    def inert(cell: object) -> object:
-        """A spreadsheet would take some texts for formulas."""
-        return f"'{cell}" if isinstance(cell, str) and re.match(r"[=+\-@\t\r]", cell) else cell
-
-    facts = ("number", "status", "val_accuracy", "tasks", "seconds", "run_id", "error")
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["trial", *facts[1:5], *keys, *facts[5:]])
+    columns = ["trial", "status", "val_accuracy", "tasks", "seconds", *keys, "run_id", "error"]
+    writer = csv.DictWriter(text := io.StringIO(), columns, extrasaction="ignore")
+    writer.writeheader()
     for trial in ranking:
-        own = [getattr(trial, fact) for fact in facts]
-        writer.writerow(map(inert, [*own[:5], *map(trial.settings.get, keys), *own[5:]]))
+        cells = {"trial": trial.number, **dict(trial), **trial.settings}
+        writer.writerow({column: no_formula(cell) for column, cell in cells.items()})
     return text.getvalue().encode("utf-8-sig")
 
 

@@ -14,8 +14,9 @@ from ..data_prep.schema import Schema
 from ..pipelines.identity import DEFAULTS, identity
 from ..pipelines.job import Job
 from ..pipelines.launch import check_cluster, launch
-from ..pipelines.layout import cluster_nodes, wait_for_room
-from ..pipelines.recipe_files import Overrides, load_recipe, to_yaml
+from ..pipelines.overrides import Overrides
+from ..pipelines.placement import cluster_nodes, wait_for_room
+from ..pipelines.recipe_files import load_recipe, to_yaml
 from ..pipelines.recording import describe, labels
 from ..pipelines.results import RESULT, Result
 from ..pipelines.run import has_finished, need_ray_and_mlflow, run_job

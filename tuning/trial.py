@@ -16,8 +16,8 @@ from ..data_prep.progress import Event
 from ..data_prep.s3 import patiently
 from ..pipelines.group import Group
 from ..pipelines.job import Findings
-from ..pipelines.layout import Layout
 from ..pipelines.memory import keep_freed_memory
+from ..pipelines.placement import Layout
 from ..pipelines.worker import Assignment
 from .pretrained import share_pretraining
 

@@ -15,6 +15,7 @@ from ...data_prep.errors import UserError
 from ...data_prep.schema import Schema, fingerprint
 from ...tasks.augment import to_grey
 from ...tasks.devices import multiplies_bfloat16
+from ..batching import under_vmap
 from ..randomness import seeded
 from .columns import Columns
 from .products import OneDNNProducts, has_large_products, suits_onednn
@@ -148,7 +149,7 @@ class Backbone(nn.Module):
             images = F.interpolate(images, (side, side), mode="bicubic", antialias=True)
         # Grey images broadcast to three channels here.
         inputs = (images - self.mean) / self.std
-        if torch._C._are_functorch_transforms_active():
+        if under_vmap():
             return inputs
         return inputs.to(memory_format=torch.channels_last)
 
@@ -206,6 +207,6 @@ class Backbone(nn.Module):
         """Identify the function from pixels to features."""
         tensors = (t.reshape(-1).cpu().view(torch.uint8) for t in self.state_dict().values())
         weights = [fingerprint(tensor.numpy().tobytes()) for tensor in tensors]
-        rounded = ["bfloat16"] * (self.core.precision == "bfloat16")
+        rounded = ["bfloat16"] if self.core.precision == "bfloat16" else []
         inputs = self.preprocessing.model_dump()
         return fingerprint(repr(self.network), self.maps, inputs, weights, *rounded)

@@ -46,7 +46,9 @@ def conv4(
     layers = [_convolution(*pair) for pair in pairwise([channels, *widths])]
     blocks: list[nn.Module] = [_Block(*each) for each in layers[:poolings]]
     blocks += [nn.Sequential(*each, nn.ReLU()) for each in layers[poolings:]]
-    return Conv4(*blocks, *[nn.AdaptiveAvgPool2d(1)] * average, nn.Flatten())
+    if average:
+        blocks.append(nn.AdaptiveAvgPool2d(1))
+    return Conv4(*blocks, nn.Flatten())
 
 
 class _Residual(nn.Module):

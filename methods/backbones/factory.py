@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...data_prep.errors import UserError
+from ...data_prep.errors import UserError, first_line
 from ...data_prep.plugins import is_plugin, load_plugin
-from ..solvers import mlp
+from ..layers import mlp
 from .backbone import Backbone, Preprocessing
 from .cached import cached_weights
 from .clip import Towers, is_clip
 from .columns import Columns
+from .convnets import BLOCKS
 from .preprocessing import published_preprocessing
 from .settings import OWN, TIMM, BackboneSettings, is_published
 
@@ -51,9 +52,10 @@ def _own_network(settings: BackboneSettings, preprocessing: Preprocessing) -> An
         return nn.Sequential(nn.BatchNorm1d(inputs), *mlp(inputs, 4 * width, 4 * width, width))
     if is_plugin(name):
         return load_plugin(name)(channels=channels)
-    options = [settings.poolings or 4] * (name != "resnet10")
-    shape = [settings.growth, settings.average] * (name == "conv4")
-    return OWN[name](channels, width, *options, *shape)
+    network, poolings = OWN[name], settings.poolings or BLOCKS
+    if name == "conv4":
+        return network(channels, width, poolings, settings.growth, settings.average)
+    return network(channels, width) if name == "resnet10" else network(channels, width, poolings)
 
 
 @contextmanager
@@ -62,14 +64,14 @@ def explaining_weights(name: str, side: int | None = None) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(
-            f"Could not fetch the weights of {name} ({str(error).splitlines()[0]}). "
+            f"Could not fetch the weights of {name} ({first_line(error)}). "
             "Check the connection. To train without them, set backbone.pretrained=false."
         ) from error
     except (AssertionError, RuntimeError) as error:  # The libraries have no error types.
         if isinstance(error, torch.OutOfMemoryError):
             raise
         raise UserError(
-            f"{name} cannot be built{f' for {side} px images' * bool(side)} ({error}). "
+            f"{name} cannot be built{f' for {side} px images' if side else ''} ({error}). "
             "Check backbone.input_size and backbone.pretrained."
         ) from error
 

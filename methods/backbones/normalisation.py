@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
+from ..batching import under_vmap
 from .convolution import Convolve
 from .pooling import ConvolvePool, NormalisePool
 
@@ -18,7 +19,7 @@ Affine = tuple[Tensor, Tensor]
 def pooled_block(maps: Tensor, convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> Tensor:
     """Convolve, normalise, pool and rectify. On a CPU it takes the hand-written route."""
     elsewhere = not maps.is_cpu or torch.is_autocast_enabled("cpu") or torch.compiler.is_exporting()
-    if elsewhere or torch._C._are_functorch_transforms_active():
+    if elsewhere or under_vmap():
         return _plain_block(maps, convolution, norm)
     return _fused_block(maps, convolution, norm)
 
@@ -94,7 +95,7 @@ class BatchStatistics(TorchFunctionMode):
         return self._normalise(maps, weight, bias, eps)
 
     def _normalise(self, maps: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
-        if torch._C._are_functorch_transforms_active():
+        if under_vmap():
             # Under vmap, torch's own layer silently gives a wrong second derivative.
             return _scale_and_shift(maps, *_affine_of(maps, weight, bias, eps))
         # The second derivative is several times slower on channels-last maps.

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.backends.cpu import get_cpu_capability
 from torch.overrides import TorchFunctionMode
 
+from ..batching import under_vmap
+
 _LARGE = 100_000
 
 
@@ -22,7 +24,7 @@ def has_large_products(network: nn.Module) -> bool:
 
 
 def suits_onednn(inputs: Tensor) -> bool:
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    traced = torch.compiler.is_compiling() or under_vmap()
     wide = torch.backends.mkldnn.is_available() and get_cpu_capability() == "AVX512"
     plain = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_grad_enabled()
     return plain and wide and not traced

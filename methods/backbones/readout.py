@@ -1,11 +1,11 @@
 """Features from several layers, several backbones, or several views of an image."""
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 from torch import Tensor, nn
 
 from ...data_prep.errors import UserError
@@ -21,10 +21,17 @@ class ReadoutSettings(Schema):
     views: int = Field(1, ge=1, le=100)
     """Features are averaged over the image and so many less one copies, changed by `augment`."""
     augment: Augment = Augment(flip=True)
-    turns: Literal[1, 4, 8] = 1
+    turns: int = 1
     """Also average them over the image's four quarter turns, or those and their mirror images."""
     upright: bool = False
     """Lay the turns' features end to end instead, for images whose orientation has a meaning."""
+
+    @field_validator("turns")
+    @classmethod
+    def _whole_sets(cls, turns: int) -> int:
+        if turns not in (1, 4, 8):
+            raise ValueError("give 1, 4 or 8")
+        return turns
 
     @property
     def given(self) -> dict[str, bool]:

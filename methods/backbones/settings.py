@@ -75,7 +75,7 @@ class BackboneSettings(Schema):
     @property
     def published(self) -> list[str]:
         """The names of all the published weights in it."""
-        return [self.name] * self.downloads + self.others
+        return [self.name, *self.others] if self.downloads else self.others
 
 
 def is_published(name: str) -> bool:

@@ -1,5 +1,6 @@
 """The memory-augmented neural network of Santoro et al. (2016), with least-recently-used access."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -80,12 +81,15 @@ class MANN(Method):
     ) -> tuple[State, Tensor]:
         """The state after the shuffled examples, and each one's logits before its label is told."""
         settings, tasks = self.settings, len(examples)
-        sizes = [(settings.hidden,)] * 2 + [
-            (settings.slots, settings.slot_width),
-            (settings.slots,),
-        ]
-        sizes += [(settings.heads, settings.slots), (self.ways,)]
-        state = State(*(examples.new_zeros(tasks, *size) for size in sizes))
+        zeros = partial(examples.new_zeros, tasks)
+        state = State(
+            hidden=zeros(settings.hidden),
+            cell=zeros(settings.hidden),
+            memory=zeros(settings.slots, settings.slot_width),
+            usage=zeros(settings.slots),
+            reads=zeros(settings.heads, settings.slots),
+            label=zeros(self.ways),
+        )
         real, logits = labels != PADDING, []
         order, padded = shuffled(real, seeds), not real.all()
         rows = torch.arange(tasks, device=order.device)

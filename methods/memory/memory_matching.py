@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ...tasks.episodes import PADDING, Support
 from ..backbones.backbone import Backbone
+from ..layers import both_ways
 from ..method import Method, MethodSettings
-from ..recurrent import both_ways
 
 
 class MemoryMatchingSettings(MethodSettings):

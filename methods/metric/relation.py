@@ -1,5 +1,7 @@
 """Relation Network (Sung et al., 2018)."""
 
+from math import ceil
+
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveInt
@@ -40,7 +42,7 @@ class Relation(Method):
             nn.Conv2d(filters, filters, 3, padding=1, bias=False),
             *rest_of_block(),
             nn.Flatten(),
-            nn.Linear(filters * -(-height // 4) * -(-width // 4), settings.hidden),
+            nn.Linear(filters * ceil(height / 4) * ceil(width / 4), settings.hidden),
             nn.LeakyReLU(0.1),
             nn.Linear(settings.hidden, 1),
         )

@@ -16,6 +16,7 @@ from ...tasks.episodes import Support
 from ..backbones.backbone import Backbone
 from ..backbones.convnets import Plain
 from ..backbones.normalisation import Affine, BatchStatistics, Record, Replay
+from ..batching import under_vmap
 from ..method import Method, MethodSettings
 from ..randomness import seeded
 from .inner_loop import Weights
@@ -116,7 +117,7 @@ class Adapting(Method):
         return {
             # The layout of the maps, or each convolution would copy its filters.
             name: weight.contiguous(memory_format=torch.channels_last)
-            if weight.ndim == 4 and not torch._C._are_functorch_transforms_active()
+            if weight.ndim == 4 and not under_vmap()
             else weight
             for name, weight in self._named_weights().items()
             if weight.requires_grad

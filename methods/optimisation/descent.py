@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...tasks.devices import allowed_memory
+from ..batching import under_vmap
 from ..compiling import Tensors, compiled
 from .inner_loop import Weights, descend
 from .recomputing import descend_recomputing, step_bytes
@@ -52,7 +53,7 @@ class Descent:
         def on_support(at: Weights) -> Tensor:
             return loss(at, images, labels)
 
-        batched = torch._C._are_functorch_transforms_active()
+        batched = under_vmap()
         if second_order and torch.is_grad_enabled() and not batched:
             if self.is_large(weights, loss, images, labels, steps):
                 return descend_recomputing(weights, on_support, steps, rate)

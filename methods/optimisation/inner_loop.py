@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..batching import under_vmap
+
 Weights = dict[str, Tensor]
 Loss = Callable[[Weights], Tensor]
 _ALL_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -58,41 +60,11 @@ def _moved(weight: Tensor, gradient: Tensor, rate: float | Tensor) -> Tensor:
 
 def gradients(weights: Weights, loss: Loss, through: bool) -> Sequence[Tensor]:
     """Unless they are to be differentiated `through`, they are constants."""
-    if torch._C._are_functorch_transforms_active():
+    if under_vmap():
         with torch.set_grad_enabled(through):
             return list(torch.func.grad(loss)(weights).values())
     at = weights if through else {n: w.detach().requires_grad_() for n, w in weights.items()}
     with torch.enable_grad():
         return torch.autograd.grad(
             loss(at), list(at.values()), create_graph=through, materialize_grads=True
-        )
-
-
-class Adam:
-    """Steps in place, for an inner loop. torch's class costs more than a small step does."""
-
-    def __init__(self, weights: list[Tensor], rate: float, momentum: float = 0.9) -> None:
-        self._weights, self._rate, self._momentum = weights, rate, momentum
-        self._means, self._squares = (list(map(torch.zeros_like, weights)) for _ in range(2))
-        self._count = torch.zeros((), dtype=torch.float32, device=weights[0].device)
-
-    def step(self, slopes: Sequence[Tensor]) -> None:
-        # The kernel takes a weight and its gradient to have one layout.
-        pairs = zip(self._weights, slopes, strict=True)
-        alike = [g if g.stride() == w.stride() else torch.empty_like(w).copy_(g) for w, g in pairs]
-        counts = [self._count.add_(1)] * len(alike)
-        torch._fused_adam_(
-            self._weights,
-            alike,
-            self._means,
-            self._squares,
-            [],
-            counts,
-            lr=self._rate,
-            beta1=self._momentum,
-            beta2=0.999,
-            eps=1e-8,
-            weight_decay=0.0,
-            amsgrad=False,
-            maximize=False,
         )

@@ -59,8 +59,8 @@ class MTNet(Adapting):
         """Zeros and ones, with the gradient of a two-way Gumbel-softmax."""
         if not self.settings.masks:
             return torch.ones_like(logits)
-        if not self.training:  # A drawn one can keep a whole class from being learnt.
-            return (logits >= 0).to(logits)
+        if not self.training:  # A drawn or a rounded one can keep a whole class from being learnt.
+            return logits.sigmoid()
         soft = torch.sigmoid(logits + torch.rand_like(logits).logit(1e-7))
         return soft.round() + (soft - soft.detach())
 

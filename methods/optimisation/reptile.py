@@ -8,10 +8,11 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from ...tasks.episodes import Episodes
+from ..adam import Adam
 from ..backbones.normalisation import Affine
 from ..method import Outcome, cross_entropy
 from .adapting import Adapting, AdaptingSettings
-from .inner_loop import Adam, Weights, gradients
+from .inner_loop import Weights, gradients
 
 
 class ReptileSettings(AdaptingSettings):

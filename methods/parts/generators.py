@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...tasks.episodes import Support
+from ..layers import mlp
 from ..randomness import TaskNoise
-from ..solvers import mlp
 from .augmenter import Augmenter, AugmenterSettings, interpolated
 from .base import Base, Shapes
 
@@ -94,8 +94,9 @@ class DeepSMOTE(Generator):
     def losses(self, base: Base) -> Iterator[tuple[Tensor, nn.Module]]:
         mixed = pairs(base)[0]
         alike = base.features[torch.randint(len(base.features), ())][:_BATCH]
-        shifted = F.mse_loss(self.decoder(self.encoder(alike).roll(1, 0)), alike.roll(1, 0))
-        yield F.mse_loss(self.decoder(self.encoder(mixed)), mixed) + shifted, self
+        # The paper's penalty reorders one class's codes and targets alike, which cancels.
+        errors = [F.mse_loss(self.decoder(self.encoder(each)), each) for each in (mixed, alike)]
+        yield errors[0] + errors[1], self
 
     def generate(self, support: Support, noise: TaskNoise) -> Tensor:
         given, codes = self.settings, replace(support, inputs=self.encoder(support.inputs))

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from ..backbones.readout import ReadoutSettings
-from ..solvers import mlp
+from ..layers import mlp
 
 TransformName = Literal["centre", "l2", "power", "whiten", "adapter", "attention"]
 _REDUCTION = 4

@@ -33,7 +33,7 @@ class DualTriNet(Generator):
         own, *earlier = shapes.parts
         stages = [*earlier, own]
         self.merges = nn.ModuleList(
-            nn.Linear(width + hidden * bool(number), hidden) for number, width in enumerate(stages)
+            nn.Linear(width + hidden if n else width, hidden) for n, width in enumerate(stages)
         )
         self.to_meaning = nn.Linear(hidden, shapes.semantic_width)
         self.splits = nn.ModuleList(

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from ...tasks.episodes import Episodes, Support
 from ..backbones.backbone import Backbone
 from ..backbones.columns import Columns
+from ..layers import mlp
 from ..method import Outcome
 from ..metric.protonet import ProtoNet, ProtoNetSettings
-from ..solvers import cosines, mlp
+from ..solvers import cosines
 from .losses import contrast, distillation, mixed, reversed_gradient, turned
 from .settings import Objective
 
@@ -44,7 +45,8 @@ class Pretraining(ProtoNet):
     def __init__(self, backbone: Backbone, objective: Objective, sources: Tensor) -> None:
         super().__init__(backbone, ProtoNetSettings(normalize=True), len(sources))
         self.objective, width = objective, backbone.map_shape[-1]
-        self.register_buffer("sources", sources * bool(objective.sharing), persistent=False)
+        tasks = sources if objective.sharing else torch.zeros_like(sources)
+        self.register_buffer("sources", tasks, persistent=False)
         self._columns = int(sources.max()) + 1 if objective.has_columns else 1
         head = CosineHead if objective.head == "cosine" else nn.Linear
         self.head = head(width // self._columns, len(sources))
@@ -84,7 +86,8 @@ class Pretraining(ProtoNet):
         (first, *_), labels = images.chunk(views), labels[: len(labels) // views]
         inputs, wanted = self._mixed(first, labels, seed)
         # Unmixed, the first view serves the labels and the contrast at once.
-        others = images[0 if inputs is not first else len(first) :] if views > 1 else images[:0]
+        is_mixed = inputs is not first
+        others = images if is_mixed and given.contrastive else images[len(first) :]
         rotated, turns = turned(first) if given.rotation else (first[:0], labels)
         parts = [inputs, others, rotated, target]
         whole = self._averaged(self.backbone.embed_tasks(torch.cat(parts)[None], None, (seed,))[0])
@@ -98,7 +101,7 @@ class Pretraining(ProtoNet):
         if given.rotation:
             loss = loss + given.rotation * F.cross_entropy(self.turn_head(of_rotated), turns)
         if given.contrastive:
-            pairs = self.projector(torch.cat([features, contrasted])[-len(images) :])
+            pairs = self.projector(contrasted if is_mixed else torch.cat([features, contrasted]))
             loss = loss + given.contrastive * contrast(*pairs.chunk(2))
         if given.target:
             loss = loss + self._domain_loss(features, of_target)

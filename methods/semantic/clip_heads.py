@@ -9,8 +9,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ...tasks.episodes import Support
+from ..adam import Adam
 from ..method import Method, MethodSettings, cross_entropy
-from ..optimisation.inner_loop import Adam, gradients
+from ..optimisation.inner_loop import gradients
 from ..randomness import seeded
 from ..solvers import cosines
 

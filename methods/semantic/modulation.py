@@ -8,10 +8,11 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from ...tasks.episodes import Episodes, Support
+from ..layers import mlp
 from ..method import Method, Outcome, cross_entropy
 from ..metric.protonet import ProtoNet, ProtoNetSettings
 from ..randomness import TaskNoise
-from ..solvers import cosines, mlp
+from ..solvers import cosines
 
 _HIDDEN, _JUDGE_HIDDEN = 256, 16
 _CONTRAST_SCALE = 10

@@ -7,8 +7,8 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
+from ..adam import Adam
 from ..method import MethodSettings
-from ..optimisation.inner_loop import Adam
 from .inference import Inference, InferenceSettings, Points, nearness
 
 

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from ...tasks.episodes import PADDING, Support
 from ..method import MethodSettings, cross_entropy
-from ..solvers import solve
+from ..solvers import ridge_and_leverage
 from .heads import Fitted, Linear
 
 _SHARES, _PENALTIES = (0, 0.5, 0.9), (0.05, 1)
-_FEWEST_SHOTS, _MOST_LOGITS = 3, 5_000_000
+MOST_LOGITS = 5_000_000
+"""Past so many examples times classes, holding each example out takes too long."""
+_FEWEST_SHOTS = 3
 _FAMILIAR_SHARE, _COSINE_SCALE = 0.15, 20
 
 
@@ -54,7 +56,7 @@ class Auto(Fitted):
     @torch.no_grad()
     def adapt(self, support: Support) -> Linear:
         testable = (support.members.mT & (support.shots >= _FEWEST_SHOTS)[:, None]).any(2)
-        testable &= support.labels.shape[1] * support.ways <= _MOST_LOGITS
+        testable &= support.labels.shape[1] * support.ways <= MOST_LOGITS
         held = support.labels.where(testable, PADDING)
         ridge, share = self._best_ridge(support, held)
         if self.backbone.preprocessing.vectors:
@@ -91,9 +93,9 @@ class Auto(Fitted):
         share = self._first_share(variances, weights.mT @ support.inputs.square())
 
         def fitted(share: Tensor, penalty: float) -> list[Tensor]:
-            """The head, each example's exact logits under a fit without it, and their loss."""
+            """The head's weights, each example's logits from a fit without it, and their loss."""
             scales = self._scales(variances, share)
-            head, leverage = _ridge(rows * scales, targets, penalty)
+            head, leverage = ridge_and_leverage(rows * scales, targets, penalty)
             left_out, loss = targets, torch.zeros_like(share)
             if tested.any():
                 errors = (targets - rows * scales @ head) / (1 - leverage - weights)
@@ -101,15 +103,14 @@ class Auto(Fitted):
                 loss = (cross_entropy(left_out, held) * tested)[:, None, None]
             return [given.scale * head.mT * scales, left_out, loss]
 
-        best = fitted(share, given.penalty)
-        best[-1] -= given.evidence
+        head, left_out, loss = fitted(share, given.penalty)
+        loss -= given.evidence
         mixes = len(self.backbone.parts) > 1 or self.backbone.preprocessing.vectors
-        for other, penalty in (
-            product(_SHARES if mixes else (0,), _PENALTIES) if tested.any() else ()
-        ):
-            found = fitted(torch.full_like(share, other), penalty)
-            best = _either(found[-1] < best[-1], found, best)
-        return _Tried(Linear(best[0], -mean @ best[0].mT), best[1]), share
+        rivals = product(_SHARES if mixes else (0,), _PENALTIES)
+        for other, penalty in rivals if tested.any() else ():
+            rival = fitted(torch.full_like(share, other), penalty)
+            head, left_out, loss = _either(rival[-1] < loss, rival, (head, left_out, loss))
+        return _Tried(Linear(head, -mean @ head.mT), left_out), share
 
     def _first_share(self, variances: Tensor, squares: Tensor) -> Tensor:
         """[task, 1, 1], from each feature's variance and mean square [task, 1, width]."""
@@ -136,14 +137,6 @@ class Auto(Fitted):
             )
             return scales * self._by_piece(variances * scales.square()).rsqrt()
         others = len(self.backbone.parts) - 1
-        shares = torch.cat([1 - share * bool(others), *[share / (others or 1)] * others], dim=-1)
+        share = share if others else torch.zeros_like(share)
+        shares = torch.cat([1 - share, *(share / others for _ in range(others))], dim=-1)
         return self.backbone.by_feature((shares / self._by_piece(variances)).sqrt())
-
-
-def _ridge(rows: Tensor, targets: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
-    """The head [task, width, way], and each row's leverage [task, example, 1]."""
-    dual = rows.shape[1] < rows.shape[2]
-    products = rows @ rows.mT if dual else rows.mT @ rows
-    products.diagonal(dim1=1, dim2=2).add_(penalty)
-    solved = solve(products, rows) if dual else solve(products, rows.mT).mT
-    return solved.mT @ targets, (solved * rows).sum(-1, keepdim=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...tasks.episodes import Support
 from ..method import Method, MethodSettings
-from .solver import Problem, minimise
+from .softmax_head import Problem, minimise
 
 _TOLERANCE, _MOST_MOMENTUM = 1e-6, 0.98
 

@@ -4,13 +4,12 @@ import math
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...tasks.episodes import Support
-from ..backbones.backbone import Backbone
 from ..method import Method, MethodSettings
 from ..metric.protonet import ProtoNet, ProtoNetSettings
-from ..solvers import cosines, squared_distances
+from ..solvers import squared_distances
 
 
 class SimpleShotSettings(ProtoNetSettings):
@@ -56,27 +55,3 @@ class KNN(Method):
         # Together these bonuses are less than one vote.
         bonuses = 0.25 * 0.5 ** torch.arange(count, device=query.device).to(query)
         return ((members * (1 + bonuses[:, None])).sum(2) + 0.5).log()
-
-
-class MetaBaselineSettings(MethodSettings):
-    name: str = "meta-baseline"
-    scale: PositiveFloat = 10
-    """It is learnt, from here."""
-
-
-class MetaBaseline(Method):
-    """Meta-trains a pre-trained backbone on cosines to the class means (Chen et al., 2021)."""
-
-    Settings = MetaBaselineSettings
-    family = "transfer"
-    training_settings = ("scale",)
-
-    def __init__(self, backbone: Backbone, settings: MetaBaselineSettings, ways: int) -> None:
-        super().__init__(backbone, settings, ways)
-        self.scale = nn.Parameter(torch.tensor(float(settings.scale)))
-
-    def adapt(self, support: Support) -> Tensor:
-        return support.class_means(support.inputs)
-
-    def predict(self, state: Tensor, query: Tensor) -> Tensor:
-        return self.scale * cosines(query, state)

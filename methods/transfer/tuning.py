@@ -11,9 +11,10 @@ from torch.func import functional_call
 
 from ...tasks.augment import Augment
 from ...tasks.episodes import Episodes, Support
+from ..adam import Adam
 from ..backbones.backbone import Backbone
 from ..method import Method, MethodSettings, Outcome, cross_entropy
-from ..optimisation.inner_loop import Adam, Weights, gradients
+from ..optimisation.inner_loop import Weights, gradients
 from ..randomness import seeded
 from ..solvers import cosines
 

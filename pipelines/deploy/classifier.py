@@ -20,7 +20,7 @@ from ...tasks.protocol import Protocol
 from ..features import images_at_once
 from ..group import Device, Group
 from ..model import NO_IMAGES, Model
-from ..recipe_files import Overrides, parse_overrides
+from ..overrides import Overrides, parse_overrides
 from ..semantics import Meanings
 from ..variation import DEFAULT, Named, Variation, check_fixed_ways, meanings_for
 from .diagnosis import Centres, Diagnosis, diagnose
@@ -140,7 +140,7 @@ class Classifier:
     def predict(self, inputs: Any, none_of_these: bool = False) -> list[Prediction]:
         """For an image, a folder or an archive, or a list of those. Each must be readable."""
         predictions = list(self.stream(inputs, none_of_these))
-        for failed in (each for each in predictions if each.error):
+        if failed := next((each for each in predictions if each.error), None):
             raise UserError(f"{failed.path} cannot be read: {failed.error}. `stream` would go on.")
         return predictions
 
@@ -151,15 +151,18 @@ class Classifier:
         method = self.model.method
         with unlabelled_items(inputs, self.model.card.preprocessing, report) as items:
             found = (
-                (fates, made) for fates, _, made in batches_of(items, method, "predict", report)
+                (outcomes, made)
+                for outcomes, _, made in batches_of(items, method, "predict", report)
             )
-            for fates, made in self._together(found, len(items)) if method.transductive else found:
+            for outcomes, made in (
+                self._together(found, len(items)) if method.transductive else found
+            ):
                 answers = iter(self._answers(made, none_of_these) if len(made) else ())
-                for fate in fates:
-                    if isinstance(fate, Skipped):
-                        yield Prediction(fate.path, None, {}, fate.reason)
+                for outcome in outcomes:
+                    if isinstance(outcome, Skipped):
+                        yield Prediction(outcome.path, None, {}, outcome.reason)
                     else:
-                        yield Prediction(fate.name, *next(answers))
+                        yield Prediction(outcome.name, *next(answers))
 
     def outputs(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """For what the method takes: probabilities [query, way], and whether each is familiar."""
@@ -181,7 +184,7 @@ class Classifier:
     ) -> "Classifier":
         new, skipped = read_examples(items, model.method, report)
         present = {"", *new.labels}
-        for item in (item for item in items if item.label not in present):
+        if item := next((item for item in items if item.label not in present), None):
             reason = next(entry.reason for entry in skipped if entry.path == item.name)
             raise UserError(
                 f"No example of the class '{item.label}' can be read. {item.name}: {reason}. "
@@ -190,14 +193,18 @@ class Classifier:
         return cls(model, old + new, meanings, skipped)
 
     def _together(self, batches: Iterable[tuple[list, Tensor]], count: int) -> list[Any]:
+        self._check_together(count)
+        outcomes, inputs = zip(*batches, strict=True)
+        self._check_together(sum(map(len, inputs)))  # Some may have been unreadable.
+        return [([outcome for batch in outcomes for outcome in batch], torch.cat(inputs))]
+
+    def _check_together(self, count: int) -> None:
         if not len(self.classes) <= count <= MOST_TOGETHER:
             raise UserError(
                 f"{self.model.card.method.name} is transductive: it classifies its queries "
-                f"together, from {len(self.classes)} to {MOST_TOGETHER} of them, not {count}. "
-                "To classify each alone, set method.name=protonet."
+                f"together, from {len(self.classes)} to {MOST_TOGETHER} readable ones, not "
+                f"{count}. To classify each alone, set method.name=protonet."
             )
-        fates, inputs = zip(*batches, strict=True)
-        return [([fate for some in fates for fate in some], torch.cat(inputs))]
 
     def _answers(self, inputs: Tensor, may_refuse: bool) -> list[tuple[str | None, dict]]:
         probabilities, familiar = (each.cpu() for each in self.outputs(inputs))

@@ -6,7 +6,7 @@ from typing import Any
 from ...data_prep.errors import UserError
 from ...data_prep.files import Place, locked, place
 from ...data_prep.progress import Report, silent
-from ..recipe_files import Overrides
+from ..overrides import Overrides
 from ..variation import DEFAULT
 from .classifier import Classifier, Prediction
 from .inputs import Labelled, check_paths

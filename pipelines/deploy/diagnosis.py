@@ -10,13 +10,13 @@ from torch import Tensor
 from ...data_prep.schema import Schema
 from ...methods.calibration import fit_temperature
 from ...methods.solvers import squared_distances
+from ...methods.transfer.auto import MOST_LOGITS
 from .examples import Examples
 
 _FOLDS = 5
 _TRUST = 4
 """The precision of the prior on the temperature's logarithm."""
 _MOST_FOR_TEMPERATURE = 1000
-_MOST_LOGITS = 5_000_000
 """With more examples times classes, one fold of a sample stands for all."""
 _COPY = 1e-4
 _DOUBTED = 0.1
@@ -82,7 +82,7 @@ def diagnose(
     within[order] = torch.arange(len(labels)) - (shots.cumsum(0) - shots)[labels[order]]
     folds = (within % _FOLDS).masked_fill(shots[labels] < 2, -1)
     held = [(folds == fold).nonzero()[:, 0] for fold in folds.unique().tolist() if fold >= 0]
-    if len(labels) * len(classes) > _MOST_LOGITS:
+    if len(labels) * len(classes) > MOST_LOGITS:
         held = [own[:: 1 + len(own) // _MOST_FOR_TEMPERATURE] for own in held[:1]]
     if not held:
         between = Centres.of(points, labels).distances(points[order]).fill_diagonal_(torch.inf)

@@ -12,9 +12,11 @@ from torch import Tensor
 from ...data_prep.errors import UserError, did_you_mean
 from ...data_prep.progress import Event, Report
 from ...data_prep.store import Skipped, pixel_hashes
+from ...data_prep.text import composed
 from ...methods.method import Method
 from ..features import images_at_once
-from .inputs import Item, arrays_of, composed
+from .arrays import arrays_of
+from .inputs import Item
 
 
 @dataclass(frozen=True)
@@ -97,10 +99,11 @@ def read_examples(
     items: list[Item], method: Method, report: Report
 ) -> tuple[Examples, list[Skipped]]:
     outcomes, hashes, inputs = list[Item | Skipped](), list[str](), []
-    for fates, arrays, made in batches_of(items, method, "support", report):
-        outcomes += fates
+    for outcomes, arrays, made in batches_of(items, method, "support", report):
+        outcomes += outcomes
         hashes += [digest.tobytes().hex() for digest in pixel_hashes(arrays)]
-        inputs += [made] * bool(arrays)
+        if arrays:
+            inputs.append(made)
     kept = [each for each in outcomes if isinstance(each, Item)]
     names, labels = [item.name for item in kept], [item.label for item in kept]
     examples = Examples(names, labels, hashes, torch.cat(inputs or [NO_EXAMPLES.inputs]))

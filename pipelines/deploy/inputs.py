@@ -1,7 +1,6 @@
-"""Whatever a user hands to a classifier, as arrays that its model takes."""
+"""Whatever a user hands to a classifier, as a list of named items."""
 
 import os
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,16 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from ...data_prep.datasets import as_image
 from ...data_prep.errors import UserError, some
 from ...data_prep.files import place, scratch
-from ...data_prep.images import decode, fitted
 from ...data_prep.progress import Report
-from ...data_prep.reading import ahead, labelled_images, pixels_of
+from ...data_prep.reading import labelled_images
 from ...data_prep.sources import SourceFile, is_source, is_table
-from ...data_prep.store import Skipped, is_store
+from ...data_prep.store import is_store
+from ...data_prep.text import composed
 from ...data_prep.vectors import Vectors, labelled_rows, read_vectors
 from ...methods.backbones.backbone import Preprocessing
 
@@ -26,7 +24,6 @@ Input = Any
 """A path, a file's bytes, a PIL image, or an array: an image, or a vector for a model of those."""
 Labelled = str | Path | Mapping[Any, Input | Sequence[Input]]
 """A source with labels, or inputs by class."""
-_MOST_THREADS = 8
 
 
 class Item(NamedTuple):
@@ -62,11 +59,6 @@ def _by_class(support: Any) -> Mapping[Any, Any]:
     return support
 
 
-def composed(name: object) -> str:
-    """With its accents as class folders have them, on any system."""
-    return unicodedata.normalize("NFC", str(name))
-
-
 def into_classes(item: Item, classes: set[str]) -> Item:
     """A folder that holds only Greek/alpha reads as the class alpha. This puts that right."""
     folders = composed(item.name).split("/")[:-1]
@@ -100,11 +92,6 @@ def labelled_items(support: Labelled, given: Preprocessing, report: Report) -> I
 def unlabelled_items(inputs: Any, given: Preprocessing, report: Report) -> Iterator[list[Item]]:
     with _Lister(given, report) as lister:
         yield lister.items(inputs)
-
-
-def arrays_of(items: list[Item], given: Preprocessing) -> Iterator[np.ndarray | Skipped]:
-    """For each: uint8 [size, size, 1 or 3], or float32 [width]."""
-    return ahead(partial(_array, given=given), items, min(os.cpu_count() or 1, _MOST_THREADS))
 
 
 class _Lister(ExitStack):
@@ -150,9 +137,9 @@ class _Lister(ExitStack):
         found = [
             Item(vectors.entries[n].path, values[n], vectors.entries[n].label or "") for n in rows
         ]
-        return sorted(found, key=lambda item: item.label * labelled) + [
-            Item(s.path, s) for s in skipped
-        ]
+        if labelled:
+            found.sort(key=lambda item: item.label)
+        return found + [Item(entry.path, entry) for entry in skipped]
 
     def _is_one(self, inputs: Any) -> bool:
         if isinstance(inputs, str | bytes | os.PathLike | Image.Image):
@@ -162,29 +149,3 @@ class _Lister(ExitStack):
             is_list = isinstance(inputs, list | tuple) and inputs
             return isinstance(inputs[0], int | float) if is_list else len(shape) == 1
         return len(shape) == 2 or (len(shape) == 3 and (shape[-1] <= 4 or shape[0] in (1, 3)))
-
-
-def _array(item: Item, given: Preprocessing) -> np.ndarray | Skipped:
-    content = item.content
-    if isinstance(content, SourceFile):
-        content = pixels_of(content, given.size)
-    elif not isinstance(content, Skipped):
-        try:
-            content = (_vector if given.columns else _pixels)(content, given.size)
-        except Exception as error:  # Pillow's decoders fail in many types.
-            content = Skipped(path="", reason=str(error) or type(error).__name__)
-    return (
-        Skipped(path=item.name, reason=content.reason) if isinstance(content, Skipped) else content
-    )
-
-
-def _pixels(image: Input, size: int) -> np.ndarray:
-    if isinstance(image, bytes):
-        return decode(image, size)
-    return fitted(ImageOps.exif_transpose(as_image(image)), size)
-
-
-def _vector(values: Input, width: int) -> np.ndarray:
-    if (vector := np.asarray_chkfinite(values, np.float32)).shape != (width,):
-        raise ValueError(f"its shape is {vector.shape}, and the model takes {width} numbers")
-    return vector

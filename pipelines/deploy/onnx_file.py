@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...data_prep.errors import UserError
+from ...data_prep.errors import UserError, first_line
 from ...data_prep.files import Place, place, staged_file
 from .classifier import Classifier
 from .examples import as_images
@@ -60,7 +60,7 @@ def export_onnx(classifier: Classifier | str | Place, file: str | Place) -> floa
     except (UserError, OSError):
         raise
     except Exception as error:  # The exporter and the runtime have many error types.
-        cause = str(error.__cause__ or error).strip().splitlines()[0][:200]
+        cause = first_line(error.__cause__ or error)[:200]
         raise UserError(
             f"{card.method.name} on {card.backbone.name} cannot be exported as ONNX ({cause}). "
             "Log it as an MLflow model with --register NAME, which serves every method."

@@ -9,24 +9,14 @@ from ...data_prep.errors import UserError
 from ...data_prep.files import Place, on_disk, place, scratch
 from ...methods.backbones.clip import is_clip
 from ..bundle import write_code
-from ..tracking import connect, tracked
+from ..mlflow_store import connect
+from ..tracking import tracked
 from .classifier import Classifier
 
-_NEEDED = (
-    *(
-        "filelock",
-        "huggingface_hub",
-        "numpy",
-        "pandas",
-        "pillow",
-        "pot",
-        "pyarrow",
-        "pydantic",
-        "pyyaml",
-        "rich",
-    ),
-    *("safetensors", "scipy", "timm", "torch", "torchvision"),
-)
+_NEEDED = [
+    *("filelock", "huggingface_hub", "numpy", "pandas", "pillow", "pot", "pyarrow", "pydantic"),
+    *("pyyaml", "rich", "safetensors", "scipy", "timm", "torch", "torchvision"),
+]
 _ARTIFACT = "classifier"
 
 
@@ -65,7 +55,7 @@ def register(classifier: str | Place, name: str) -> Registered:
 
     card, diagnosis = loaded.model.card, loaded.diagnosis
     clips = any(map(is_clip, [card.backbone.name, *card.backbone.others]))
-    libraries = [*_NEEDED, *["open_clip_torch"] * clips]
+    libraries = [*_NEEDED, "open_clip_torch"] if clips else _NEEDED
     # MLflow asks for an example input, and the classifier keeps no image.
     warnings.filterwarnings("ignore", ".*An input example was not provided")
     with scratch() as spare, on_disk(place(classifier)) as folder:

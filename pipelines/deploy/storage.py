@@ -1,16 +1,15 @@
 """A saved classifier: its model, its examples' features, and what cross-validation found."""
 
-import json
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load
 
-from ...data_prep.errors import UserError, check_version, some
+from ...data_prep.errors import UserError, some
 from ...data_prep.files import Place, place, staged_folder, write_file
 from ...data_prep.s3 import S3Path
 from ...data_prep.schema import Schema
+from ...data_prep.stored import explaining_damage, read_versioned
 from ..checkpoints import write_tensors
 from ..model import Model
 from ..semantics import Meanings
@@ -73,18 +72,12 @@ def write_classifier(stored: Stored, folder: str | Place) -> None:
 
 
 def read_classifier(folder: str | Place) -> Stored:
-    try:
-        found = json.loads((place(folder) / DESCRIPTION).read_bytes())
-        check_version(f"The classifier {folder}", found["format_version"], FORMAT_VERSION)
-        described = _Description.model_validate(found)
+    remedy = "Give a folder that `metashot adapt` wrote."
+    with explaining_damage(what := f"The classifier {folder}", remedy):
+        described = read_versioned(place(folder) / DESCRIPTION, _Description, what)
         tensors = load((place(folder) / TENSORS).read_bytes())
         if len(tensors["inputs"]) != len(described.labels):
             raise ValueError("its files are of different saves")
-    except (OSError, KeyError, TypeError, ValueError, SafetensorError) as error:
-        raise UserError(
-            f"The classifier {folder} cannot be read ({str(error).splitlines()[0]}). "
-            "Give a folder that `metashot adapt` wrote."
-        ) from error
     examples = Examples(described.names, described.labels, described.hashes, tensors["inputs"])
     vectors = tensors["meanings"].numpy() if "meanings" in tensors else ()
     meanings = dict(zip(described.classes, vectors, strict=False))

@@ -31,12 +31,12 @@ from helpers import (
     write_store,
 )
 from metashot.data_prep.files import home, place
-from metashot.data_prep.prepare import open_source
+from metashot.data_prep.opening import open_source
 from metashot.pipelines.group import Group
 from metashot.pipelines.job import Job
+from metashot.pipelines.mlflow_store import connect
 from metashot.pipelines.recipe_files import load_recipe
 from metashot.pipelines.run_folder import run_folder
-from metashot.pipelines.tracking import connect
 
 HEAD = "10.77.0.10"
 DASHBOARD = f"http://{HEAD}:8265"

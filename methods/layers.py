@@ -1,7 +1,15 @@
-"""Read each task's examples in order with a bidirectional LSTM."""
+"""Small networks that several methods share."""
+
+from itertools import pairwise
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    """Linear layers with a leaky ReLU between them."""
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.LeakyReLU(0.2))]
+    return nn.Sequential(*layers[:-1])
 
 
 def both_ways(lstm: nn.LSTM, values: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,8 +3,8 @@ import ray
 
 from helpers import ROOT
 from metashot.data_prep.errors import UserError
-from metashot.pipelines import layout
-from metashot.pipelines.layout import Node, choose_layout, layout_on_cluster, wait_for_room
+from metashot.pipelines import placement
+from metashot.pipelines.placement import Node, choose_layout, layout_on_cluster, wait_for_room
 from metashot.pipelines.recipe_files import load_recipe
 
 
@@ -46,9 +46,9 @@ def test_a_request_that_can_never_fit_is_refused(override, cause):
 
 
 def test_a_cluster_that_can_grow_is_waited_for_visibly_but_not_for_ever(cluster, monkeypatch):
-    monkeypatch.setattr(layout, "_LAUNCHER_FILE", ROOT / "ray_cluster.yaml")
-    monkeypatch.setattr(layout, "is_private", lambda: False)
-    monkeypatch.setattr(layout, "WAIT_SECONDS", 3)
+    monkeypatch.setattr(placement, "_LAUNCHER_FILE", ROOT / "ray_cluster.yaml")
+    monkeypatch.setattr(placement, "is_private", lambda: False)
+    monkeypatch.setattr(placement, "WAIT_SECONDS", 3)
     with pytest.raises(UserError, match="room for 8"):
         layout_on_cluster(recipe("train.workers=9"))
     events = []
