@@ -8,6 +8,7 @@ import json
 import re
 import time
 from functools import cache
+from itertools import groupby, islice
 from pathlib import Path
 
 import pages
@@ -36,11 +37,8 @@ SCORE_KEYS = {"accuracy", "ci95", "episodes_fingerprint", "class_names", "data",
 
 class Board:
     def __init__(self, options):
-        self.options, self.tables = (
-            options,
-            yaml.safe_load((HERE / "leaderboard.yaml").read_bytes()),
-        )
-        self.folder = home() / "leaderboard"
+        self.options, self.folder = options, home() / "leaderboard"
+        self.tables = yaml.safe_load((HERE / "leaderboard.yaml").read_bytes())
 
     @cache  # noqa: B019 (there is one board)
     def result(self, key):
@@ -55,10 +53,8 @@ class Board:
         began = time.perf_counter()
         if any(k.startswith("sweep.") for k in settings):
             found = sweep(recipe, settings | {"sweep.concurrent": self.options["workers"]})
-            result, chosen = (
-                found.best,
-                {"chosen": found.best.settings, "trials": len(found.trials)},
-            )
+            result = found.best
+            chosen = {"chosen": result.settings, "trials": len(found.trials)}
         else:
             result, chosen = run(recipe, settings), {}
         print(f"{key}: {result.accuracy:.2%} in {time.perf_counter() - began:.0f} s", flush=True)
@@ -77,47 +73,42 @@ class Board:
 
     @cache  # noqa: B019
     def source(self, name, *part):
-        """With START STOP EVERY: a folder of those images, by name, of one in so many classes."""
         if not (given := self.options[name]):
             raise SystemExit(f"This row needs --{name}.")
+        if not part and name in STORED:
+            return str(prepare(given, self.folder / name, split=name).folder)
         if not part:
-            return (
-                given
-                if name not in STORED
-                else str(prepare(given, self.folder / name, split=name).folder)
-            )
-        target, images = self.folder / "-".join([name, *part]), {}
-        with locked(target), scratch() as spare:
+            return given
+        with locked(target := self.folder / "-".join([name, *part])):
             if not target.is_dir():
-                files, layout = labelled_images(locate(given, None)[0], spare / "spool", silent)
-                for file in files:
-                    images.setdefault(layout.class_of[file.name], []).append(file)
-                with staged_folder(target) as staging:
-                    start, stop, every = map(int, part)
-                    for label, own in list(images.items())[::every]:
-                        (staging / label).mkdir(parents=True)
-                        for number, file in enumerate(own[start:stop]):
-                            (staging / label / f"{number}{Path(file.name).suffix}").write_bytes(
-                                file.read()
-                            )
+                write_sample(given, target, *map(int, part))
         return str(target)
 
     def record(self, key, result, chosen, against):
         row = result.model_dump(include={"method", "family", "transductive", "val_accuracy"})
         row |= chosen | {"cpu": torch.cpu.get_capabilities()["cpu_name"]}
         row |= {"train_seconds": round(result.train_seconds), "scores": []}
+        if against and "/" not in against:
+            against = f"{key.split('/')[0]}/{against}"
         for number, score in enumerate(result.scores):
             entry = score.model_dump(include=SCORE_KEYS) | {"shots": score.protocol.shots}
             entry["test_seconds"] = round(score.test_seconds, 1)
-            if (
-                against
-                and (other := against if "/" in against else f"{key.split('/')[0]}/{against}")
-                != key
-            ):
-                entry["gain"] = _gain(result, self.result(other), number)
+            if against and against != key:
+                entry["gain"] = _gain(result, self.result(against), number)
             row["scores"].append(entry)
         with locked(self.folder / "results"):
             write_file(RESULTS, _lines(json.loads(RESULTS.read_bytes()) | {key: row}))
+
+
+def write_sample(source, target, start, stop, every):
+    """The images from `start` to `stop`, by name, of one class in `every`."""
+    with scratch() as spare, staged_folder(target) as staging:
+        files, layout = labelled_images(locate(source, None)[0], spare / "spool", silent)
+        by_class = groupby(files, lambda file: layout.class_of[file.name])
+        for label, own in islice(by_class, 0, None, every):
+            (staging / label).mkdir(parents=True)
+            for number, file in enumerate(islice(own, start, stop)):
+                (staging / label / f"{number}{Path(file.name).suffix}").write_bytes(file.read())
 
 
 def _gain(ours, theirs, number):

@@ -1,6 +1,6 @@
 # A row is `metashot run`, or `metashot sweep` if it has a sweep key, with the table's settings and
-# then its own. $NAME is a source and @TABLE/ROW is that row's model. `against` names the row that
-# its paired gain is over.
+# then its own. $NAME is a source, and "$NAME 0 50 2" its first 50 images of every second class.
+# @TABLE/ROW is that row's model. `against` names the row that its paired gain is over.
 
 omniglot:
   page: leaderboard.md

@@ -8,8 +8,19 @@ COMMAND = """`make leaderboard BOARD_ARGS="--cub FOLDER --attributes FILE"` runs
 
 Scores are percentages on test classes, 5-way and at 1 / 5 shots unless stated, with 95%
 intervals for these images. A gain is paired, on identical episodes. Each row is one training
-seed, and no interval covers another. Seconds are those of one core of an AMD EPYC with
-AVX-512, beside other work. T is transductive, and N uses the test classes' names or attributes."""
+seed, and no interval covers another. Seconds are those of one core, beside other work. T is
+transductive, and N uses the test classes' names or attributes."""
+COLUMNS = (
+    "Row",
+    "Accuracy",
+    "Gain",
+    "Over",
+    "Chosen",
+    "Train s",
+    "Test s",
+    "Processor",
+    "Published",
+)
 HEADS = {
     "leaderboard.md": f"# Leaderboard\n\n{COMMAND}\n[Gains](gains.md) has what each part adds.",
     "gains.md": "# What each part gains\n\nEach [part](parts.md) beside the same recipe without "
@@ -29,41 +40,39 @@ def render(tables, results):
 
 
 def _table(name, table, results):
-    rows = [
-        (found and -found["scores"][0]["accuracy"], _cells(key, row, table, found))
-        for key, row in table["rows"].items()
-        for found in [results.get(f"{name}/{key}", {})]
-    ]
+    found = {key: results.get(f"{name}/{key}") for key in table["rows"]}
+    keys = list(found)
     if table.get("ranked"):
-        rows.sort(key=lambda pair: pair[0] or 0)
-    order = ("Row", "Accuracy", "Gain", "Over", "Chosen", "Train s", "Test s", "Published")
-    columns = [column for column in order if any(cells.get(column) for _, cells in rows)]
-    if len({cells.get("Over") for _, cells in rows} - {None, ""}) == 1:
-        over = next(cells["Over"] for _, cells in rows if cells.get("Over"))
-        columns.remove("Over")
-        heads = [f"Gain over {over}" if column == "Gain" else column for column in columns]
-    else:
-        heads = columns
-    lines = [heads, ["---"] * len(columns), *([c.get(k, "") for k in columns] for _, c in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        keys.sort(key=lambda key: -found[key]["scores"][0]["accuracy"] if found[key] else 0)
+    rows = [_cells(key, table["rows"][key], table, found[key]) for key in keys]
+    values = {column: {cells.get(column) for cells in rows} - {None, ""} for column in COLUMNS}
+    # What all rows share is said once.
+    shared = {key: min(values[key]) for key in ("Over", "Processor") if len(values[key]) == 1}
+    heads = {column: column for column in COLUMNS if values[column] and column not in shared}
+    if "Over" in shared:
+        heads["Gain"] = f"Gain over {shared['Over']}"
+    lines = [heads.values(), ["---"] * len(heads), *([c.get(k, "") for k in heads] for c in rows)]
+    text = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return f"{text}\n\nProcessor: {shared['Processor']}." if "Processor" in shared else text
 
 
 def _cells(key, row, table, found):
     if not found:
         return {"Row": key, "Accuracy": "not run"}
     scores = found["scores"]
-    marks = ["T"] * found["transductive"] + ["N"] * bool(scores[0]["class_names"])
+    marks = {"T": found["transductive"], "N": scores[0]["class_names"]}
     gains = [score["gain"] for score in scores if "gain" in score]
     chosen = found.get("chosen", {}).items()
     return {
-        "Row": ", ".join([key, *marks]),
+        "Row": ", ".join([key, *filter(marks.get, marks)]),
         "Accuracy": " / ".join(
             f"{100 * s['accuracy']:.1f} ± {100 * s['ci95']:.1f}" for s in scores
         ),
         "Gain": " / ".join(f"{100 * gain:+.2f} ± {100 * half:.2f}" for gain, half in gains),
-        "Over": row.get("against", table.get("against", "")).rpartition("/")[2] * bool(gains),
+        "Over": row.get("against", table.get("against")).rpartition("/")[2] if gains else "",
         "Chosen": ", ".join(f"{k.rpartition('.')[2]} {v}" for k, v in chosen).replace("'", ""),
         "Train s": str(found["train_seconds"] or ""),
         "Test s": f"{max(score['test_seconds'] for score in scores):.0f}",
+        "Processor": found["cpu"],
         "Published": row.get("published", ""),
     }
