@@ -17,7 +17,6 @@ _FOLDS = 5
 _TRUST = 4
 """The precision of the prior on the temperature's logarithm."""
 _MOST_FOR_TEMPERATURE = 1000
-"""With more examples times classes, one fold of a sample stands for all."""
 _COPY = 1e-4
 _DOUBTED = 0.1
 """A label that the other examples give less than this share of their favourite's probability."""
@@ -82,7 +81,7 @@ def diagnose(
     within[order] = torch.arange(len(labels)) - (shots.cumsum(0) - shots)[labels[order]]
     folds = (within % _FOLDS).masked_fill(shots[labels] < 2, -1)
     held = [(folds == fold).nonzero()[:, 0] for fold in folds.unique().tolist() if fold >= 0]
-    if len(labels) * len(classes) > MOST_LOGITS:
+    if len(labels) * len(classes) > MOST_LOGITS:  # One fold of a sample stands for all.
         held = [own[:: 1 + len(own) // _MOST_FOR_TEMPERATURE] for own in held[:1]]
     if not held:
         between = Centres.of(points, labels).distances(points[order]).fill_diagonal_(torch.inf)

@@ -99,8 +99,8 @@ def read_examples(
     items: list[Item], method: Method, report: Report
 ) -> tuple[Examples, list[Skipped]]:
     outcomes, hashes, inputs = list[Item | Skipped](), list[str](), []
-    for outcomes, arrays, made in batches_of(items, method, "support", report):
-        outcomes += outcomes
+    for batch, arrays, made in batches_of(items, method, "support", report):
+        outcomes += batch
         hashes += [digest.tobytes().hex() for digest in pixel_hashes(arrays)]
         if arrays:
             inputs.append(made)
