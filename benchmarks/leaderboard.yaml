@@ -14,6 +14,14 @@ omniglot:
       recipe: omniglot-protonet-best
       settings: {data.source: $omniglot, features: null}
       published: 96.0 / 98.9; Relation Network, transductive, 97.6 / 99.1
+    best:
+      recipe: omniglot-protonet-best
+      against: one-view
+      settings:
+        data.source: $omniglot
+        backbone: {start: "@omniglot/one-view", frozen: true}
+        train.steps: 0
+        sweep: {search: grid, space: {features.turns: [1, 4, 8]}}
 
 cifar-fs:
   page: leaderboard.md
@@ -23,6 +31,12 @@ cifar-fs:
     32 to 256 filters, for about the arithmetic of the published 64. Its shape and head come from five
     short runs on the validation classes, the best of which validated higher than this long one.
   rows:
+    swept:
+      recipe: cifar-fs-protonet-best
+      settings:
+        data.source: $cifar-fs
+        pretrain: {meta_batch: 1, images: 128, augment: {crop: 3, jitter: 0.3, rotate: 0, stretch: 0}}
+        sweep: {search: grid, rungs: 1, space: {pretrain.steps: [2500, 5000]}}
     best:
       recipe: cifar-fs-protonet-best
       settings: {data.source: $cifar-fs}
@@ -72,8 +86,8 @@ eurosat:
     three-backbones:
       recipe: eurosat-auto-best
       published: StyleAdv, fine-tuned, 74.9 / 90.1 with ViT-S; 72.9 / 91.6 with ResNet-10
-    dino-turned: {recipe: eurosat-auto-dino}
-    dino-turned-pt-map: {recipe: eurosat-auto-dino, settings: {method.name: pt-map}}
+    dino-turned: {recipe: eurosat-auto-turned}
+    dino-turned-pt-map: {recipe: eurosat-auto-turned, settings: {method.name: pt-map}}
 
 default:
   page: leaderboard.md
@@ -338,7 +352,12 @@ methods:
     semi-protonet: {recipe: cifar-fs-protonet-short, settings: {<<: *trained, method.name: semi-protonet}}
     siamese: {recipe: omniglot-siamese, settings: *trained}
     matching: {recipe: omniglot-matching, settings: *trained}
-    relation: {recipe: omniglot-relation, settings: *trained, published: "55.0"}
+    relation:
+      recipe: omniglot-relation
+      published: "55.0"
+      settings:
+        <<: &cached {<<: *trained, train: {steps: 250, meta_batch: 16}}
+        backbone.frozen: true
     deepemd: {recipe: cifar-fs-deepemd, settings: *trained}
     frn: {recipe: cifar-fs-frn, settings: *trained}
     dn4: {recipe: cifar-fs-dn4, settings: *trained}
@@ -347,10 +366,10 @@ methods:
     maml: {recipe: omniglot-maml-short, settings: &inner {<<: *trained, method.inner_lr: 0.03}, published: "58.9, transductive"}
     fomaml: {recipe: omniglot-maml-short, settings: {<<: *inner, method.name: fomaml}}
     maml++: {recipe: omniglot-maml++, settings: *inner}
-    meta-sgd: {recipe: omniglot-meta-sgd, settings: *inner}
+    meta-sgd: {recipe: omniglot-meta-sgd, settings: &three {<<: *inner, method.inner_steps: 3}}
     anil: {recipe: omniglot-anil, settings: *inner}
     imaml: {recipe: omniglot-imaml, settings: *inner}
-    mt-net: {recipe: omniglot-mt-net, settings: *inner}
+    mt-net: {recipe: omniglot-mt-net, settings: *three}
     lstm-learner: {recipe: omniglot-lstm-learner, settings: *trained}
     reptile:
       recipe: omniglot-reptile
@@ -360,12 +379,15 @@ methods:
         train: {steps: 100, meta_batch: 4, shots: 6, queries: 1}
         sweep.space.train.lr: {grid: [0.1, 1]}
     r2d2: {recipe: omniglot-r2d2, settings: *trained, published: "65.3, 512 filters"}
-    leo:
-      recipe: omniglot-leo
-      settings: &cached {<<: *trained, train: {steps: 250, meta_batch: 16}}
-    mann: {recipe: omniglot-mann, settings: *cached}
+    leo: {recipe: omniglot-leo, settings: *cached}
+    mann:
+      recipe: omniglot-mann
+      settings:
+        <<: *cached
+        train: {steps: 430, meta_batch: 32, queries: 1}
+        sweep.space.train.lr: {grid: [0.003, 0.01]}
     memory-matching: {recipe: omniglot-memory-matching, settings: *trained}
-    tpn: {recipe: omniglot-tpn, settings: *trained}
+    tpn: {recipe: omniglot-tpn, settings: {<<: *trained, method.alpha: 0.7}}
     label-propagation: {recipe: cifar-fs-label-propagation}
     pt-map: {recipe: cifar-fs-pt-map, published: "87.7, WRN-28-10"}
     tim: {recipe: cifar-fs-tim}

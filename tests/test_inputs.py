@@ -209,7 +209,7 @@ def test_a_table_of_vectors_is_prepared_trained_on_and_predicted(vectors, tmp_pa
     changes = {"data.source": store.folder, "train.steps": 30, "train.validate_every": 30}
     job = Planner().job(load_recipe("demo", tiny(changes=changes | {"report": True})))
     assert job.execute(tmp_path, Group()).marks.scores[0].accuracy > 0.85
-    maml = Planner().job(load_recipe("demo", tiny("maml", changes)))
+    maml = Planner().job(load_recipe("demo", tiny("maml", changes | {"backbone.width": 32})))
     assert maml.execute(tmp_path / "maml", Group()).marks.scores[0].accuracy > 0.7
 
     # Other columns first, decimal commas, and no labels.

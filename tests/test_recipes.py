@@ -19,7 +19,7 @@ from metashot.tuning.space import Space
 def test_a_built_in_recipe_is_what_its_name_says_and_survives_being_saved(name, tmp_path):
     recipe = load_recipe(name)
     data = "mixed" if len(recipe.data.pairs) > 1 else recipe.data.split
-    assert re.sub("-(short|best|paper|pretrained)$", "", name) in (
+    assert re.sub("-(short|best|paper|pretrained|turned)$", "", name) in (
         "demo",
         f"{data}-{recipe.method.name}",
     )
