@@ -6,6 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from ..data_prep.errors import UserError, some
+from ..data_prep.several import sources_of
 from .counts import fewest_classes, shots_and_queries
 from .draws import Draw, Sampler, distinct, uniforms
 from .episodes import PADDING
@@ -39,7 +40,8 @@ class EpisodeSampler(ProtocolSampler):
         self.groups = pool.groups if protocol.groups else None
         sources = families_of(pool, protocol)
         self.families = Families(sources, protocol, pool.turns)
-        self._where = f"the {pool.part} split ({pool.split.name})"
+        names = " and ".join(sources_of(pool.store, pool.split))
+        self._where = f"the {pool.part} split ({pool.split.name}) of {names}"
         self._check_classes(sources)
         self._check_images()
         if self.groups is not None:
@@ -173,10 +175,12 @@ class EpisodeSampler(ProtocolSampler):
             within += f" of the source of '{self.pool.classes[short[0][0]]}'"
         protocol, ways = self.protocol, f"{self.protocol.ways}-way"
         kind = ways if protocol.name == "standard" else f"{ways} {protocol.name}"
+        remedy = f"Lower {self._keys}.ways, or give a data.split with more."
+        if most < 2:
+            remedy = "Add classes or give a data.split. `metashot predict` needs no training."
         raise UserError(
             f"Too few classes: {self._where} has {most}{within}, and {kind} episodes "
-            f"need {fewest_classes(protocol)}. Lower {self._keys}.ways, "
-            "or give a data.split with more."
+            f"need {fewest_classes(protocol)}. {remedy}"
         )
 
     def _check_images(self) -> None:

@@ -153,7 +153,7 @@ def test_a_run_is_recorded_whole_and_not_run_twice(folders, cluster, tmp_path, m
 def test_too_few_images_are_refused_before_a_run_starts(store):
     with pytest.raises(UserError, match=r"train split.*has 12 distinct images.*need 16"):
         tiny_job(store, changes={"train.queries": 15})
-    with pytest.raises(UserError, match="Too few classes: the test split"):
+    with pytest.raises(UserError, match=r"Too few classes: the test split .* of \w+ has 5.*Lower"):
         run("demo", tiny(changes={"data.source": store.folder, "protocol.ways": 6, "name": "no"}))
     client, experiment = connect()
     assert not client.search_runs([experiment], "run_name = 'no'")
