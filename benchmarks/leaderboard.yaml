@@ -21,7 +21,7 @@ omniglot:
         data.source: $omniglot
         backbone: {start: "@omniglot/one-view", frozen: true}
         train.steps: 0
-        sweep: {search: grid, space: {features.turns: [1, 4, 8]}}
+        sweep: {search: grid, space: {features.turns: [4, 8]}}
 
 cifar-fs:
   page: leaderboard.md
