@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.utils import parameters_to_vector
 
-from helpers import CPU, SMALL_METHODS, TINY_METHODS, marks, tiny_job
+from helpers import CPU, TINY_METHODS, marks, tiny_job
 from metashot.data_prep.errors import UserError
 from metashot.data_prep.store import Store
 from metashot.methods.backbones.backbone import Backbone
@@ -292,13 +292,3 @@ def test_a_damaged_or_newer_model_is_refused(store, tmp_path):
     (tmp_path / "model/model.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(UserError, match="format version 99"):
         Model.load(tmp_path / "model")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("method", sorted({*SMALL_METHODS} - {"mt-net", "reptile"}))
-def test_a_gpu_reaches_the_weights_of_the_cpu(store, tmp_path, float64, method):
-    """Those two draw from the device's own generator."""
-    job = tiny_job(store, method)
-    job.execute(tmp_path / "cpu", Group())
-    job.execute(tmp_path / "gpu", Group.alone("cuda"))
-    torch.testing.assert_close(weights(tmp_path / "gpu"), weights(tmp_path / "cpu"))

@@ -1,6 +1,8 @@
 """A model together with a support set."""
 
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -124,6 +126,11 @@ class Classifier:
         model, examples, meanings, diagnosis = read_classifier(folder)
         model.method.to(Group.alone(device).device)
         return cls(model, examples, meanings, diagnosis=diagnosis)
+
+    def on_cpu(self) -> "Classifier":
+        """A copy."""
+        model = replace(self.model, method=deepcopy(self.model.method).cpu())
+        return Classifier(model, self.examples, self.meanings, self.skipped, self.diagnosis)
 
     @property
     def diagnosis(self) -> Diagnosis:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...data_prep.errors import UserError, first_line
 from ...data_prep.files import Place, place, staged_file
 from .classifier import Classifier
-from .examples import as_images
+from .examples import as_images, device_of
 
 TOLERANCE = 1e-4
 _PROBES = 5
@@ -40,6 +40,8 @@ def export_onnx(classifier: Classifier | str | Place, file: str | Place) -> floa
         raise UserError(f"{file} does not end in .onnx. Give the name of the file to write.")
     if not isinstance(classifier, Classifier):
         classifier = Classifier.load(classifier, "cpu")
+    elif device_of(classifier.model.method).type != "cpu":
+        classifier = classifier.on_cpu()
     card, method = classifier.model.card, classifier.model.method
     if method.transductive or card.backbone.precision == "bfloat16":
         reason = "is transductive" if method.transductive else "runs in bfloat16"
