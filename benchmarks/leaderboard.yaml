@@ -57,7 +57,8 @@ cifar-fs-pretrained:
   title: CIFAR-FS, pretrained weights
   about: >
     2,000 episodes on 60 images of each test class, enlarged to 224 px. The aim is 92.5 / 97.0. Only the
-    row marked N uses class names. The weights run in bfloat16, and have seen images of these classes.
+    rows marked N use class names. The weights have seen images of these classes, and the first two
+    rows run in bfloat16.
   rows:
     dinov2-base:
       recipe: cifar-fs-auto-pretrained
@@ -78,7 +79,9 @@ eurosat:
   about: >
     1,000 episodes on 100 images of each class. The aim is 75 / 92, with nothing tuned on EuroSAT.
     Unlike the published set-up, nothing is meta-trained on miniImageNet or fine-tuned, the weights
-    have seen far more data, and the images are a sample.
+    have seen far more data, and the images are a sample. No setting was searched on EuroSAT, but
+    four set-ups have been scored on it: these three and the default below. The quarter turns were
+    chosen in the knowledge that the images are aerial. The best inductive one is 0.2 short at 5 shots.
   settings: &sample
     data.source: $eurosat 0 100 1
     protocol: {shots: [1, 5], episodes: 1000}
