@@ -33,10 +33,16 @@ cifar-fs:
   rows:
     swept:
       recipe: cifar-fs-protonet-best
-      settings:
+      settings: &short
         data.source: $cifar-fs
         pretrain: {meta_batch: 1, images: 128, augment: {crop: 3, jitter: 0.3, rotate: 0, stretch: 0}}
         sweep: {search: grid, rungs: 1, space: {pretrain.steps: [2500, 5000]}}
+    wider:
+      recipe: cifar-fs-protonet-best
+      settings:
+        <<: *short
+        pretrain.steps: 2500
+        sweep: {search: grid, rungs: 1, space: {backbone.width: [32, 48], pretrain.distillations: [0, 1]}}
     best:
       recipe: cifar-fs-protonet-best
       settings: {data.source: $cifar-fs}
@@ -361,6 +367,7 @@ methods:
       settings:
         <<: &cached {<<: *trained, train: {steps: 250, meta_batch: 16}}
         backbone.frozen: true
+        train.augment: null
     deepemd: {recipe: cifar-fs-deepemd, settings: *trained}
     frn: {recipe: cifar-fs-frn, settings: *trained}
     dn4: {recipe: cifar-fs-dn4, settings: *trained}
