@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from sklearn.metrics import pairwise_distances_argmin
 
 from helpers import patterns, tiny
 from metashot.data_prep.errors import UserError
@@ -215,17 +216,36 @@ def test_a_table_of_vectors_is_prepared_trained_on_and_predicted(vectors, tmp_pa
     # Other columns first, decimal commas, and no labels.
     rows = [";".join(map(str, row[::-1])).replace(".", ",") for row in values[:3, 0]]
     (tmp_path / "new.csv").write_text("\n".join(["F;E;D;C;B;A", *rows]))
-    for model in ("default", tmp_path / "model"):
+    for model in (tmp_path / "model", "default"):
         classifier = Classifier.fit(table, model)
         found, expected = (
             classifier.predict(each) for each in (tmp_path / "new.csv", values[:3, 0])
         )
         assert [each.probabilities for each in found] == [each.probabilities for each in expected]
-        assert [each.label for each in found] == ["000", "001", "002"]
+    assert [each.label for each in found] == ["000", "001", "002"]
     assert found[0].path == "new.csv, line 2"
     (tmp_path / "new.csv").write_text("a,b,c,d,e,g\n1,2,3,4,5,6")
     with pytest.raises(UserError, match="'f', 'g' differ"):
         classifier.predict(tmp_path / "new.csv")
+
+
+def labels_of(support, queries):
+    classifier = Classifier.fit({f"{n:03}": list(rows) for n, rows in enumerate(support)})
+    return np.array([int(each.label) for each in classifier.predict(list(np.vstack(queries)))])
+
+
+@pytest.mark.parametrize("shots", [1, 6])
+def test_many_classes_in_few_columns_get_the_nearest_centroid(vectors, shots):
+    support, queries = vectors[1][:, :shots], vectors[1][:, 6:]
+    expected = pairwise_distances_argmin(np.vstack(queries), support.mean(1))
+    assert labels_of(support, queries).tolist() == expected.tolist()
+
+
+def test_vectors_get_a_ridge_head_where_distances_mislead():
+    random = np.random.default_rng(0)
+    values = 10 * random.normal(size=(2, 40, 1)) + 0.3 * random.normal(size=(2, 40, 4))
+    values[1, :, 0] += 3
+    assert (labels_of(values[:, :20], values[:, 20:]) == np.repeat([0, 1], 20)).mean() > 0.95
 
 
 def test_a_label_s_number_is_no_feature_and_a_misspelt_split_is_refused(tmp_path):

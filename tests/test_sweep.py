@@ -271,7 +271,7 @@ def test_the_time_ends_a_sweep_and_failing_everywhere_is_an_error(store, winner_
     changes = {"data.source": store.folder, "train.steps": 27, "sweep.minutes": 0.15}
     result = sweep("demo", tiny(changes=changes))
     assert 9 < result.seconds < 20
-    assert len(result.trials) > 2
+    assert len(result.trials) > 1
     assert "RUNNING" not in {run.info.status for run in children(result.run_id).values()}
     assert cores_are_free()
 

@@ -92,7 +92,7 @@ def test_too_few_classes_or_images_are_refused_with_both_counts(tmp_path):
     pixels = list(patterns(3, 6))
     store = write_store(tmp_path / "store", [pixels[0], pixels[1][:3], pixels[2]])
     pool = Pool(store, Split(name="mine", val=store.manifest.classes), "val")
-    with pytest.raises(UserError, match=r"val split \(mine\) has 3, and 5-way episodes need 5"):
+    with pytest.raises(UserError, match=r"val split \(mine\) of test has 3, .* need 5"):
         EpisodeSampler(pool, Protocol(), 0)
     with pytest.raises(UserError, match=r"'class01' in the val .* has 3 distinct .* need 4"):
         EpisodeSampler(pool, Protocol(ways=2, queries=3), 0)

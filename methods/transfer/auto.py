@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...tasks.episodes import PADDING, Support
 from ..method import MethodSettings, cross_entropy
-from ..solvers import ridge_and_leverage
+from ..solvers import ridge_and_leverage, squared_distances
 from .heads import Fitted, Linear
 
 _SHARES, _PENALTIES = (0, 0.5, 0.9), (0.05, 1)
@@ -59,12 +59,28 @@ class Auto(Fitted):
         testable &= support.labels.shape[1] * support.ways <= MOST_LOGITS
         held = support.labels.where(testable, PADDING)
         ridge, share = self._best_ridge(support, held)
-        if self.backbone.preprocessing.vectors:
-            return ridge.head
-        centroid = self._centroid(support)
+        # Among few columns, regression masks the classes that lie between others.
+        vectors = self.backbone.preprocessing.vectors
+        centroid = self._nearest_mean(support, share) if vectors else self._centroid(support)
         gained = (_right(ridge, held) - _right(centroid, held))[:, None, None]
-        stays = (share < _FAMILIAR_SHARE) & (gained < self.settings.evidence)
+        stays = ((share < _FAMILIAR_SHARE) | vectors) & (gained < self.settings.evidence)
         return Linear(*_either(stays, centroid.head, ridge.head))
+
+    def _nearest_mean(self, support: Support, share: Tensor) -> _Tried:
+        """By distance, on columns that are standardised as for the first ridge head."""
+        members = support.members.to(support.inputs)
+        real, shots = members.sum(1)[..., None], members.sum(2, keepdim=True)
+        centre = (members @ support.inputs / shots).mean(1, keepdim=True)
+        rows = (support.inputs - centre) * real
+        scales = self._scales(rows.square().sum(1, True) / real.sum(1, True), share)
+        means = members @ (rows * scales) / shots
+        distances = squared_distances(rows * scales, means)
+        # The fewer the shots, the less sure the means.
+        sharpness = self.settings.scale / (1 + 1 / shots.mean(1, keepdim=True))
+        weights = 2 * sharpness * means * scales
+        biases = -centre @ weights.mT - sharpness * means.square().sum(2)[:, None]
+        further = (shots / (shots - 1).clamp(min=1)).square().mT
+        return _Tried(Linear(weights, biases), -distances.lerp(distances * further, members.mT))
 
     def _centroid(self, support: Support) -> _Tried:
         """By cosine, on the backbone's own features."""
