@@ -39,12 +39,13 @@ cifar-fs:
         data.source: $cifar-fs
         pretrain: {meta_batch: 1, images: 128, augment: {crop: 3, jitter: 0.3, rotate: 0, stretch: 0}}
         sweep: {search: grid, rungs: 1, space: {pretrain.steps: [2500, 5000]}}
-    wider:
+    distilled:
       recipe: cifar-fs-protonet-best
       settings:
         <<: *short
         pretrain.steps: 2500
-        sweep: {search: grid, rungs: 1, space: {backbone.width: [32, 48], pretrain.distillations: [0, 1]}}
+        pretrain.distillations: 1
+        sweep: {search: grid, rungs: 1, space: {backbone.width: [32, 48]}}
     best:
       recipe: cifar-fs-protonet-best
       settings: {data.source: $cifar-fs}
@@ -336,9 +337,10 @@ methods:
     CIFAR-FS, 1-shot, 300 episodes. Each starts from the same Conv4 of 32 filters, pre-trained for
     3,000 steps, whose seconds are counted in. It may then meta-train for 400 tasks of 6 queries a class, or
     ten times as many on frozen features. A sweep of up to three trials on 100 validation episodes chose the
-    setting that is shown. So small a budget favours methods that add few weights: `tpn`, `relation` and `mann`
-    do not learn in it, as they do [in more](results.md#methods-on-a-short-budget). Published figures are
-    with the papers' own backbones and budgets. The CLIP methods are above.
+    setting that is shown. So small a budget favours methods that add few weights: `mann` stays at chance,
+    though it learns [in more](results.md#methods-on-a-short-budget). With one shot `knn` is the centroid, and with no
+    unlabelled images `semi-protonet` is `protonet`. Published figures are with the papers' own backbones and
+    budgets. The CLIP methods are above.
   ranked: true
   settings:
     data: {source: $cifar-fs, split: cifar-fs, size: 32}
