@@ -29,27 +29,26 @@ cifar-fs:
   page: leaderboard.md
   title: CIFAR-FS, four convolutions
   about: >
-    From scratch; 2,000 episodes. The aim is 64 / 79.5 within 90 minutes on two cores. The network has
-    32 to 256 filters, for about the arithmetic of the published 64. Its shape and head come from five
-    short runs on the validation classes, the best of which validated higher than this long one.
+    From scratch; 2,000 episodes. The aim is 64 / 79.5 within 90 minutes on two cores. `best` is
+    self-distilled once and has 48 to 384 filters. The other two have 32 to 256, for about the arithmetic of the
+    published 64, and were timed in bfloat16 on a quicker processor. At 1 shot on the validation classes, the
+    rows score 57.4, 59.2 and 54.7, which makes `best` the recipe.
+  recipe: cifar-fs-protonet-best
+  settings: {data.source: $cifar-fs}
   rows:
-    swept:
-      recipe: cifar-fs-protonet-best
-      settings: &short
-        data.source: $cifar-fs
-        pretrain: {meta_batch: 1, images: 128, augment: {crop: 3, jitter: 0.3, rotate: 0, stretch: 0}}
-        sweep: {search: grid, rungs: 1, space: {pretrain.steps: [2500, 5000]}}
-    distilled:
-      recipe: cifar-fs-protonet-best
+    short:
       settings:
-        <<: *short
-        pretrain.steps: 2500
-        pretrain.distillations: 1
-        sweep: {search: grid, rungs: 1, space: {backbone.width: [32, 48]}}
+        <<: &plain {backbone.width: 32, pretrain.distillations: 0}
+        sweep: {search: grid, rungs: 1, space: {pretrain.steps: [2500, 5000]}}
     best:
-      recipe: cifar-fs-protonet-best
-      settings: {data.source: $cifar-fs}
       published: ProtoNet 55.5 / 72.0; distilled RFS 63.8 / 79.5
+      settings:
+        sweep: {search: grid, rungs: 1, space: {backbone.width: [32, 48]}}
+    long:
+      settings:
+        <<: *plain
+        pretrain: {steps: 15000, meta_batch: null, images: null}
+        pretrain.augment: {crop: 4, jitter: 0.4, rotate: 10, stretch: 0.15}
 
 fc100:
   page: leaderboard.md
