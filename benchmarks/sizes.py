@@ -4,6 +4,7 @@ import argparse
 import base64
 import io
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import tarfile
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
@@ -155,6 +157,11 @@ def measure(folder, size, interfaces):
             yield f"served {count}", median(seconds_of(ask, [image] * count) for _ in range(5))
 
 
+def report(folder, size, interfaces):
+    for job, figures in measure(folder, size, interfaces):
+        print(size, job, json.dumps(figures), flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=SIZES, help=", ".join(SIZES))
@@ -165,8 +172,9 @@ def main():
         home = options.keep or Path(temporary)
         os.environ["METASHOT_HOME"] = str(home)
         for size in options.sizes:
-            for job, figures in measure(home / size, size, options.through):
-                print(size, job, json.dumps(figures), flush=True)
+            # A command inherits its parent's peak memory, which the Python jobs raise.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                fresh.submit(report, home / size, size, sorted(options.through)).result()
 
 
 if __name__ == "__main__":
