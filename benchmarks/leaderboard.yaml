@@ -9,7 +9,7 @@ omniglot:
     From scratch, on the 423 test characters in four turns; 1,000 episodes. The aim is 97.6 / 99.3
     within an hour on two cores. The network has 32 to 256 filters, where the published one has 64, and
     mirrored characters are further training classes. Its settings come from short runs on the validation
-    classes. `best` is the same network, and lays the features of an image's eight turns and mirror images
+    classes. `best` shares `one-view`'s weights, and lays the features of an image's eight turns and mirror images
     end to end. An earlier recipe, without either use of mirrors, scored 97.2 / 99.2.
   rows:
     one-view:

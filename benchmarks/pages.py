@@ -8,9 +8,9 @@ COMMAND = """`make leaderboard BOARD_ARGS="--cub FOLDER --attributes FILE"` runs
 
 Scores are percentages on test classes, 5-way and at 1 / 5 shots unless stated, with 95%
 intervals for these images. A gain is paired, on identical episodes. Each row is one training
-seed, and no interval covers another. Seconds are those of one core, beside other work, and
-compare only within a table: the processors were of several generations. T is
-transductive, and N uses the test classes' names or attributes."""
+seed, and no interval covers another. Seconds are those of one core, beside other work, on
+processors of several generations. T is transductive, and N uses the test classes' names or
+attributes."""
 COLUMNS = (
     "Row",
     "Accuracy",

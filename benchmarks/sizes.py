@@ -172,7 +172,8 @@ def main():
         home = options.keep or Path(temporary)
         os.environ["METASHOT_HOME"] = str(home)
         for size in options.sizes:
-            # A command inherits its parent's peak memory, which the Python jobs raise.
+            # A command inherits its parent's peak memory, which the Python jobs raise. So
+            # each size has a process of its own, and its commands sort first.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 fresh.submit(report, home / size, size, sorted(options.through)).result()
 
